@@ -1,0 +1,53 @@
+"""Turns an LLM checkpoint into a quantized IREE module, and validates it against eager torch.
+
+Names load when first used, so that running a bundle never imports torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sharktank_like import ops as ops
+    from sharktank_like.checkpoints.sources import load as load
+    from sharktank_like.quantization.schemes import quantize as quantize
+    from sharktank_like.runtime.building import build as build
+    from sharktank_like.runtime.llm import LLM as LLM
+    from sharktank_like.runtime.validation.layer import validate_layer as validate_layer
+    from sharktank_like.support.errors import InputError as InputError
+    from sharktank_like.support.errors import ValidationError as ValidationError
+    from sharktank_like.types.dataset import Dataset as Dataset
+    from sharktank_like.types.quantizers import DynamicScaledQuantizer as DynamicScaledQuantizer
+    from sharktank_like.types.quantizers import StaticScaledQuantizer as StaticScaledQuantizer
+    from sharktank_like.types.tensors import PlanarQuantizedTensor as PlanarQuantizedTensor
+    from sharktank_like.types.tensors import PrimitiveTensor as PrimitiveTensor
+    from sharktank_like.types.theta import Theta as Theta
+
+_HOMES = {
+    "Dataset": "types.dataset",
+    "DynamicScaledQuantizer": "types.quantizers",
+    "InputError": "support.errors",
+    "LLM": "runtime.llm",
+    "PlanarQuantizedTensor": "types.tensors",
+    "PrimitiveTensor": "types.tensors",
+    "StaticScaledQuantizer": "types.quantizers",
+    "Theta": "types.theta",
+    "ValidationError": "support.errors",
+    "build": "runtime.building",
+    "load": "checkpoints.sources",
+    "quantize": "quantization.schemes",
+    "validate_layer": "runtime.validation.layer",
+}
+
+__all__ = [*_HOMES, "ops"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module(f"{__name__}.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,53 @@
+"""Notices and progress. Both go through `logging`; commands turn progress on."""
+
+import logging
+import sys
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+logger = logging.getLogger("sharktank_like")
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def notice(message: str) -> None:
+    """Tells the user about something that they might not expect."""
+    logger.warning("notice: %s", message)
+
+
+@contextmanager
+def timed(description: str) -> Iterator[None]:
+    """Announces a long step that cannot be counted."""
+    logger.info("%s ...", description)
+    start = time.monotonic()
+    yield
+    logger.info("%s: done in %.1f s", description, time.monotonic() - start)
+
+
+def track(items: Collection[T], description: str) -> Iterator[T]:
+    """Iterates with a progress bar on a terminal, and an occasional line in a log."""
+    if logger.isEnabledFor(logging.INFO) and sys.stderr.isatty():
+        from rich import console, progress
+
+        stderr = console.Console(stderr=True)
+        yield from progress.track(items, description, len(items), console=stderr)
+        return
+    logger.info("%s ...", description)
+    last_line = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            logger.info("%s: %d of %d", description, done, len(items))
+            last_line = time.monotonic()
+        yield item
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

@@ -1,0 +1,1 @@
+"""Tensors, layouts, quantizers, and the tree and file that hold them."""

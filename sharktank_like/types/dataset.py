@@ -1,0 +1,108 @@
+"""Dataset: a Theta and its properties, and the one `.irpa` file that stores both."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sharktank_like.support import irpa
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import PathLike, parse_json_object
+from sharktank_like.support.reporting import track
+from sharktank_like.types.planes import Plane
+from sharktank_like.types.quantizers import DynamicScaledQuantizer, StaticScaledQuantizer
+from sharktank_like.types.tensors import Leaf, PlanarQuantizedTensor, PrimitiveTensor
+from sharktank_like.types.theta import Theta, Transform
+
+FORMAT_VERSION = 1
+INDEX_ENTRY = "__sharktank_like_dataset__"
+
+_KINDS: dict[str, type[Leaf]] = {
+    "primitive": PrimitiveTensor,
+    "planar": PlanarQuantizedTensor,
+    "dynamic_quantizer": DynamicScaledQuantizer,
+    "static_quantizer": StaticScaledQuantizer,
+}
+
+
+class Dataset:
+    """`properties` holds JSON values; a model's are its config, tokenizer and end tokens."""
+
+    def __init__(self, properties: Mapping[str, Any], root_theta: Theta) -> None:
+        if not isinstance(root_theta, Theta):
+            raise InputError(f"root_theta must be a Theta, not a {type(root_theta).__name__}")
+        self.properties = dict(properties)
+        self.root_theta = root_theta
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Dataset":
+        """Opens a file that `save` wrote. Tensors are memory-mapped."""
+        entries = irpa.read(Path(path))
+        if INDEX_ENTRY not in entries:
+            raise InputError(f"{path} is a parameter archive, but not a sharktank-like dataset")
+        index = parse_json_object(entries[INDEX_ENTRY].read().tobytes(), f"the index of {path}")
+        if index.get("format_version") != FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {index.get('format_version')}, and this release "
+                f"reads version {FORMAT_VERSION}; upgrade sharktank-like"
+            )
+        try:
+            leaves = {n: _read_leaf(n, record, entries) for n, record in index["leaves"].items()}
+            return cls(index["properties"], Theta(leaves))
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"the index of {path} is damaged: {error!r}") from None
+
+    def save(self, path: PathLike) -> None:
+        """Writes one tensor at a time, under a temporary name until the file is whole."""
+        irpa.write(Path(path), self._entries(), "Writing the dataset")
+
+    def transform(self, *transforms: Transform) -> "Dataset":
+        """Applies `Theta.transform` in place, and returns this dataset."""
+        self.root_theta = self.root_theta.transform(*transforms)
+        return self
+
+    def fingerprint(self) -> str:
+        """A hash of everything that `save` would write."""
+        digest = hashlib.sha256()
+        for entry in track(self._entries(), "Reading the weights"):
+            digest.update(f"{entry.name} {entry.type}".encode())
+            digest.update(entry.read().data)
+        return digest.hexdigest()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.root_theta.flatten().values())
+
+    def __repr__(self) -> str:
+        return f"Dataset with the properties {list(self.properties)}\n{self.root_theta}"
+
+    def _entries(self) -> list[irpa.Entry]:
+        leaves, entries = {}, []
+        for name, leaf in self.root_theta.flatten().items():
+            stored = {key: name if key == "data" else f"{name}.{key}" for key in leaf.planes}
+            leaves[name] = {"kind": _kind_of(leaf), "planes": stored, **leaf.to_record()}
+            entries += [plane.to_entry(stored[key]) for key, plane in leaf.planes.items()]
+        index = {"format_version": FORMAT_VERSION, "properties": self.properties, "leaves": leaves}
+        try:
+            text = np.frombuffer(json.dumps(index).encode(), np.uint8)
+        except TypeError as error:
+            raise InputError(f"a dataset's properties must be JSON values: {error}") from None
+        return [irpa.Entry(INDEX_ENTRY, len(text), text.view), *entries]
+
+
+def _kind_of(leaf: Leaf) -> str:
+    for kind, leaf_class in _KINDS.items():
+        if type(leaf) is leaf_class:
+            return kind
+    raise InputError(f"{leaf.name} is a {type(leaf).__name__}, which a dataset cannot store")
+
+
+def _read_leaf(name: str, record: Mapping[str, Any], entries: Mapping[str, irpa.Entry]) -> Leaf:
+    for stored in record["planes"].values():
+        if stored not in entries:
+            raise InputError(f"{stored} is in the dataset's index, but its data is missing")
+    planes = {key: Plane.from_entry(entries[stored]) for key, stored in record["planes"].items()}
+    return _KINDS[record["kind"]].from_record(record, planes, name)

@@ -1,0 +1,132 @@
+"""Quantizers: leaves that say how a layer's input, or any other tensor, is rounded."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import torch
+
+from sharktank_like.support.errors import InputError
+from sharktank_like.types.dtypes import dtype_name, largest_code, parse_dtype
+from sharktank_like.types.layouts import WHOLE, ScaledLayout
+from sharktank_like.types.planes import Plane
+from sharktank_like.types.tensors import Leaf, PlanarQuantizedTensor
+
+CODE_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)
+
+SMALLEST_SCALE = 2.0**-100
+"""Keeps a row of zeros finite, and every code times its scale clear of f32's denormals."""
+
+
+def scale_for(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The f32 scale that maps `amax` onto the largest code."""
+    return (amax.float() / largest_code(dtype)).clamp(min=SMALLEST_SCALE)
+
+
+def encode(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The nearest codes to `x / scale`. Ties go to even, and large values saturate."""
+    scaled = (x.float() / scale).clamp_(-largest_code(dtype), largest_code(dtype))
+    return (scaled if dtype.is_floating_point else scaled.round_()).to(dtype)
+
+
+class Quantizer(Leaf):
+    def __init__(self, dtype: torch.dtype, planes: Mapping[str, Plane], name: str) -> None:
+        if dtype not in CODE_TYPES:
+            known = ", ".join(map(dtype_name, CODE_TYPES))
+            raise InputError(f"a quantizer's dtype is one of {known}, not {dtype}")
+        super().__init__(planes, name)
+        self.dtype = dtype
+
+    @abstractmethod
+    def scale_of(self, x: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
+        """The scale for `x`, of the same rank. `amax` replaces the one measured on `x`."""
+
+    def quantize(self, x: torch.Tensor) -> PlanarQuantizedTensor:
+        """Rounds a tensor now. On a weight, "per token" means per output channel."""
+        scale = self.scale_of(x)
+        sizes = zip(scale.shape, x.shape, strict=True)
+        block = tuple(1 if scales == size else WHOLE for scales, size in sizes)
+        planes = {"codes": encode(x, scale, self.dtype), "scale": scale}
+        return PlanarQuantizedTensor(x.shape, ScaledLayout(block), planes)
+
+    def rounds_like(self, other: "Quantizer | None") -> bool:
+        return (
+            type(other) is type(self)
+            and self.to_record() == other.to_record()
+            and all(p.load().equal(other.planes[key].load()) for key, p in self.planes.items())
+        )
+
+
+class DynamicScaledQuantizer(Quantizer):
+    """Takes its scale from the largest magnitude (amax) of each token, or of the whole input.
+
+    `amax_bound` limits amax, so that an outlier saturates instead of coarsening its neighbours.
+    """
+
+    def __init__(
+        self,
+        *,
+        dtype: torch.dtype,
+        per: Literal["token", "tensor"] = "token",
+        amax_bound: float | None = None,
+        name: str = "",
+    ) -> None:
+        super().__init__(dtype, {}, name)
+        if per not in ("token", "tensor"):
+            raise InputError(f"a dynamic scale is per 'token' or per 'tensor', not {per!r}")
+        if amax_bound is not None and not 0 < amax_bound < math.inf:
+            raise InputError(f"amax_bound must be positive and finite, not {amax_bound}")
+        self.per, self.amax_bound = per, amax_bound
+
+    def scale_of(self, x: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
+        if amax is None:
+            axes = (-1,) if self.per == "token" else tuple(range(x.dim()))
+            amax = x.abs().amax(axes, keepdim=True)
+        if self.amax_bound is not None:
+            amax = amax.float().clamp(max=self.amax_bound)
+        return scale_for(amax, self.dtype)
+
+    def describe(self) -> str:
+        bound = "" if self.amax_bound is None else f", amax at most {self.amax_bound:g}"
+        return f"to {dtype_name(self.dtype)}, dynamic per {self.per}{bound}"
+
+    def to_record(self) -> dict[str, Any]:
+        return {"dtype": dtype_name(self.dtype), "per": self.per, "amax_bound": self.amax_bound}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
+        dtype = parse_dtype(record["dtype"])
+        return cls(dtype=dtype, per=record["per"], amax_bound=record["amax_bound"], name=name)
+
+
+class StaticScaledQuantizer(Quantizer):
+    """Has one fixed scale, which multiplies the codes: `x` is about `codes * scale`."""
+
+    def __init__(self, *, scale: float | torch.Tensor, dtype: torch.dtype, name: str = "") -> None:
+        value = torch.as_tensor(scale, dtype=torch.float32).detach().clone()
+        if value.numel() != 1:
+            raise InputError(
+                f"a static scale is one number, not {list(value.shape)} of them; "
+                "scale an input's channels with premul_input"
+            )
+        if not SMALLEST_SCALE <= value.item() < math.inf:
+            raise InputError(f"a static scale must be positive and finite, not {value.item()}")
+        super().__init__(dtype, {"scale": Plane.of(value.reshape(1))}, name)
+
+    @property
+    def scale(self) -> torch.Tensor:
+        return self.planes["scale"].load().reshape(())
+
+    def scale_of(self, x: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
+        return self.scale.to(x.device).reshape([1] * x.dim())
+
+    def describe(self) -> str:
+        return f"to {dtype_name(self.dtype)}, static"
+
+    def to_record(self) -> dict[str, Any]:
+        return {"dtype": dtype_name(self.dtype)}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
+        return cls(scale=planes["scale"].load(), dtype=parse_dtype(record["dtype"]), name=name)
