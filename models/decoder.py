@@ -1,0 +1,107 @@
+"""The one decoder that every family translates into. Prefill and decode are the same forward."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sharktank_like import ops
+from sharktank_like.models.layers import Block, Norm
+from sharktank_like.models.linear import Projection, apply_fused
+from sharktank_like.models.nodes import LinearNode, Node, NormNode, TableNode, checked
+from sharktank_like.models.step import Step
+from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
+from sharktank_like.support import records
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.tokenizer import Tokenizer
+from sharktank_like.types.dataset import Dataset
+from sharktank_like.types.theta import Theta
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """The model's config, and its forward pass: `embed`, `run_blocks`, `head`."""
+
+    vocabulary_size: int
+    width: int
+    context_length: int
+    blocks: tuple[Block, ...]
+    norm: Norm = Norm()
+
+    def __post_init__(self) -> None:
+        if len({block.page_geometry(1, 1) for block in self.blocks}) != 1:
+            raise InputError("a model needs at least one block, and the same KV heads in all")
+
+    def embed(
+        self, tokens: torch.Tensor, theta: Theta, step: Step, dtype: torch.dtype
+    ) -> torch.Tensor:
+        return step.tap(
+            "token_embd", ops.embedding(tokens, theta.tensor("token_embd.weight"), dtype)
+        )
+
+    def run_blocks(
+        self, x: torch.Tensor, theta: Theta, batch: Batch, pages: torch.Tensor, stride: int
+    ) -> torch.Tensor:
+        geometry = self.page_geometry(stride)
+        for index, block in enumerate(self.blocks):
+            x = block(x, theta("blk", index), Step(batch, LayerCache(pages, geometry, index)))
+        return x
+
+    def head(self, x: torch.Tensor, theta: Theta, step: Step, *, every_token: bool) -> torch.Tensor:
+        """f32 logits, for every token or only for each row's last."""
+        if not every_token:
+            assert step.batch is not None
+            x = ops.last_token(x, step.batch)
+        x = self.norm(x, theta, step, "output_norm")
+        weight = theta.optional_tensor("output.weight") or theta.tensor("token_embd.weight")
+        return apply_fused(x, [Projection.at(theta, "output", weight)], step, torch.float32)[0]
+
+    def nodes(self) -> dict[str, Node]:
+        blocks = {
+            f"blk.{index}.{name}": node
+            for index, block in enumerate(self.blocks)
+            for name, node in block.nodes(self.width).items()
+        }
+        return {
+            "token_embd": TableNode(self.vocabulary_size, self.width),
+            **blocks,
+            "output_norm": NormNode(self.width),
+            "output": LinearNode(self.vocabulary_size, self.width, may_be_tied=True),
+        }
+
+    def page_geometry(self, stride: int) -> PageGeometry:
+        return self.blocks[0].page_geometry(len(self.blocks), stride)
+
+
+@dataclass(frozen=True)
+class Model:
+    """A dataset's contents, checked and typed."""
+
+    decoder: Decoder
+    theta: Theta
+    tokenizer: Tokenizer | None = None
+    end_tokens: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "Model":
+        properties = dataset.properties
+        if "config" not in properties:
+            raise InputError(
+                "this dataset's properties have no 'config', so it is not a whole model; "
+                "keep the properties of the dataset that it was made from"
+            )
+        decoder = records.from_json(Decoder, properties["config"], "config")
+        tokenizer = properties.get("tokenizer")
+        return cls(
+            decoder,
+            checked(dataset.root_theta, decoder.nodes()),
+            None if tokenizer is None else records.from_json(Tokenizer, tokenizer, "tokenizer"),
+            records.from_json(tuple[int, ...], properties.get("end_tokens", ()), "end_tokens"),
+        )
+
+    def to_dataset(self) -> Dataset:
+        properties = {
+            "config": records.to_json(self.decoder),
+            "tokenizer": self.tokenizer and records.to_json(self.tokenizer),
+            "end_tokens": list(self.end_tokens),
+        }
+        return Dataset(properties, self.theta)

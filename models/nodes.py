@@ -1,0 +1,107 @@
+"""What layers expect of a Theta, and the check that a Theta meets it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from sharktank_like.support.errors import raise_problems
+from sharktank_like.support.reporting import notice
+from sharktank_like.types.planes import Shape
+from sharktank_like.types.quantizers import Quantizer
+from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor
+from sharktank_like.types.theta import Theta
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place for a tensor of some shape, or with no shape, for a quantizer."""
+
+    shape: Shape | None
+    required: bool = False
+
+
+@dataclass(frozen=True)
+class LinearNode:
+    outputs: int
+    inputs: int
+    may_be_tied: bool = False
+
+    def slots(self) -> dict[str, Slot]:
+        return {
+            "weight": Slot((self.outputs, self.inputs), required=not self.may_be_tied),
+            "bias": Slot((self.outputs,)),
+            "premul_input": Slot((self.inputs,)),
+            "q_input": Slot(None),
+        }
+
+
+@dataclass(frozen=True)
+class NormNode:
+    width: int
+
+    def slots(self) -> dict[str, Slot]:
+        return {"weight": Slot((self.width,), required=True)}
+
+
+@dataclass(frozen=True)
+class TableNode:
+    rows: int
+    width: int
+
+    def slots(self) -> dict[str, Slot]:
+        return {"weight": Slot((self.rows, self.width), required=True)}
+
+
+Node = LinearNode | NormNode | TableNode
+
+
+def slots_of(nodes: Mapping[str, Node]) -> dict[str, Slot]:
+    return {f"{name}.{key}": slot for name, n in nodes.items() for key, slot in n.slots().items()}
+
+
+def checked(theta: Theta, nodes: Mapping[str, Node]) -> Theta:
+    """Refuses missing, misshapen and leftover leaves, and has NaN refused when it is read."""
+    leaves = theta.flatten()
+    raise_problems("the weights do not fit the config", find_problems(leaves, slots_of(nodes), {}))
+    return Theta({name: guarded(leaf, name) for name, leaf in leaves.items()})
+
+
+def guarded(leaf: Leaf, label: str) -> Leaf:
+    return leaf.map_planes(lambda plane: plane.guard(label))
+
+
+def find_problems(
+    leaves: Mapping[str, Leaf], slots: Mapping[str, Slot], labels: Mapping[str, str]
+) -> Iterator[str]:
+    """`labels` gives the names by which the user knows the leaves, where those are others."""
+    for name, slot in slots.items():
+        leaf, label = leaves.get(name), labels.get(name, name)
+        if leaf is None:
+            if slot.required:
+                yield f"{label} is missing"
+        elif slot.shape is None:
+            if not isinstance(leaf, Quantizer):
+                yield f"{label} should be a quantizer"
+        elif not isinstance(leaf, InferenceTensor):
+            yield f"{label} should be a tensor"
+        elif leaf.shape != slot.shape:
+            yield f"{label} has the shape {list(leaf.shape)}, not {list(slot.shape)}"
+        elif isinstance(leaf, PrimitiveTensor) and not leaf.dtype.is_floating_point:
+            yield f"{label} is {leaf.describe()}, with no scales to make floats of it"
+    for name, leaf in leaves.items():
+        if name not in slots and not _is_input_quantizer(name, leaf):
+            yield f"{labels.get(name, name)} is not part of this model"
+
+
+def notice_idle_quantizers(theta: Theta, nodes: Mapping[str, Node]) -> None:
+    """It is handy to put `q_input` on every node, but only linear nodes apply it."""
+    slots = slots_of(nodes)
+    idle = [name for name in theta.flatten() if name not in slots]
+    if idle:
+        notice(
+            f"{len(idle)} q_input quantizers are not on linear layers, so nothing applies them "
+            f"(such as {idle[0]})"
+        )
+
+
+def _is_input_quantizer(name: str, leaf: Leaf) -> bool:
+    return isinstance(leaf, Quantizer) and name.rpartition(".")[2] == "q_input"

@@ -1,0 +1,30 @@
+"""What a layer is told about the call that it is part of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from sharktank_like.ops.paging import Batch, LayerCache
+
+Tap = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+def _pass_through(name: str, value: torch.Tensor) -> torch.Tensor:
+    return value
+
+
+@dataclass(frozen=True)
+class Step:
+    batch: Batch | None = None
+    cache: LayerCache | None = None
+    tap: Tap = _pass_through
+    """Sees each intermediate result by name, and returns what the layer goes on with.
+
+    Export uses it to expose these results, and validation to put the compiled ones in their place.
+    There is at most one quantizer between two taps, and it comes right after the first.
+    """
+
+    def paging(self) -> tuple[Batch, LayerCache]:
+        assert self.batch is not None and self.cache is not None, "attention needs a cache"
+        return self.batch, self.cache

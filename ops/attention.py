@@ -1,0 +1,53 @@
+"""Attention over a paged cache. Heads lie side by side: activations are [N, L, heads * dim]."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+from sharktank_like.ops.paging import Batch, LayerCache
+from sharktank_like.ops.registry import Op
+
+
+@Op
+def rotary(x: torch.Tensor, batch: Batch, frequencies: Sequence[float]) -> torch.Tensor:
+    """Turns channels `i` and `i + dim/2` of each head by `position * frequencies[i]`."""
+    speeds = torch.tensor(frequencies, dtype=torch.float32, device=x.device)
+    angles = batch.positions(x.shape[1]).float()[..., None, None] * speeds
+    cos, sin = angles.cos(), angles.sin()
+    first, second = x.float().unflatten(-1, (-1, 2 * len(frequencies))).chunk(2, -1)
+    turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    return turned.flatten(-2).to(x.dtype)
+
+
+@Op
+def cache_write(k: torch.Tensor, v: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
+    """Stores, in place, the keys and values of the tokens that are not padding."""
+    rows, tokens = batch.live(k.shape[1]).nonzero(as_tuple=True)
+    positions = batch.start_positions[rows] + tokens
+    pages = batch.page_ids[rows, positions // cache.geometry.stride]
+    slots = positions % cache.geometry.stride
+    for stored, new in zip(cache.keys_and_values(), (k, v), strict=True):
+        stored[pages, slots] = new[rows, tokens].unflatten(-1, stored.shape[2:]).to(stored.dtype)
+
+
+@Op
+def paged_attention(q: torch.Tensor, cache: LayerCache, batch: Batch, scale: float) -> torch.Tensor:
+    """Causal attention, in f32, over what the cache holds. Padding gets zeros."""
+    result = torch.zeros_like(q)
+    spans = zip(batch.start_positions.tolist(), batch.seq_lens.tolist(), strict=True)
+    for row, (start, stop) in enumerate(spans):
+        if stop <= start:
+            continue
+        pages = batch.page_ids[row, : -(-stop // cache.geometry.stride)]
+        keys, values = (part[pages].flatten(0, 1)[:stop] for part in cache.keys_and_values())
+        queries = q[row, : stop - start].unflatten(-1, (-1, cache.geometry.head_dim))
+        positions = torch.arange(stop, device=q.device)
+        attended = functional.scaled_dot_product_attention(
+            *(part.float().transpose(0, 1)[None] for part in (queries, keys, values)),
+            attn_mask=positions <= positions[start:, None],
+            scale=scale,
+            enable_gqa=True,
+        )
+        result[row, : stop - start] = attended[0].transpose(0, 1).flatten(1)
+    return result

@@ -1,0 +1,93 @@
+"""Ops, and the kernels that stand in for them at export."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+from sharktank_like.support.errors import InputError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Emit = TypeVar("Emit", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Target:
+    """The machine that a module is made for."""
+
+    name: str
+    backend: str
+    """The family of kernels that serves it."""
+    features: frozenset[str]
+    flags: tuple[str, ...]
+    """What tells `iree-compile` about it."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    backend: str
+    priority: int
+    emit: Callable[..., Any]
+    """Takes the trace and the op's arguments; writes MLIR and returns what the op would."""
+    accepts: Callable[..., bool]
+    """Takes the target, and the op's arguments by name."""
+    drawback: str | None
+    """What makes this a slow fallback, if it is one. Export reports it."""
+
+
+class Op(Generic[P, R]):
+    """Runs its definition on torch tensors. On a trace's symbols, it has a kernel write MLIR."""
+
+    def __init__(self, definition: Callable[P, R]) -> None:
+        functools.update_wrapper(self, definition)
+        self.name = definition.__name__
+        self.definition = definition
+        self.kernels: list[Kernel] = []
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if args and isinstance(args[0], torch.Tensor):
+            return self.definition(*args, **kwargs)
+        call = inspect.signature(self.definition).bind(*args, **kwargs)
+        call.apply_defaults()
+        trace = getattr(call.args[0], "trace", None)
+        return self.definition(*args, **kwargs) if trace is None else trace.lower(self, call)
+
+    def kernel(
+        self,
+        backend: str,
+        name: str | None = None,
+        *,
+        priority: int = 0,
+        accepts: Callable[..., bool] = lambda target, **arguments: True,
+        drawback: str | None = None,
+    ) -> Callable[[Emit], Emit]:
+        """Registers a kernel. Of those that accept a call, the highest priority wins."""
+
+        def register(emit: Emit) -> Emit:
+            kernel = Kernel(name or emit.__name__, backend, priority, emit, accepts, drawback)
+            self.kernels.append(kernel)
+            return emit
+
+        return register
+
+    def choose(self, target: Target, arguments: dict[str, Any]) -> Kernel:
+        able = [
+            kernel
+            for kernel in self.kernels
+            if kernel.backend == target.backend and kernel.accepts(target, **arguments)
+        ]
+        if not able:
+            raise InputError(f"no kernel for {target.name} accepts this call of {self.name}")
+        priority = max(kernel.priority for kernel in able)
+        best, *tied = (kernel for kernel in able if kernel.priority == priority)
+        if tied:  # otherwise the order of imports would decide
+            raise InputError(
+                f"the kernels {best.name} and {tied[0].name} both accept this call of {self.name} "
+                f"at priority {priority}; give one a higher priority"
+            )
+        return best

@@ -1,0 +1,56 @@
+"""Ops that treat each token by itself. They compute in f32 and round to their input's type."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch.nn import functional
+
+from sharktank_like.ops.paging import Batch
+from sharktank_like.ops.registry import Op
+from sharktank_like.types.tensors import InferenceTensor
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@Op
+def add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return (x.float() + y.float()).to(x.dtype)
+
+
+@Op
+def scale_channels(x: torch.Tensor, factors: InferenceTensor) -> torch.Tensor:
+    return (x.float() * factors.dequantize()).to(x.dtype)
+
+
+@Op
+def rms_norm(x: torch.Tensor, weight: InferenceTensor, epsilon: float) -> torch.Tensor:
+    return functional.rms_norm(x.float(), weight.shape, weight.dequantize(), epsilon).to(x.dtype)
+
+
+@Op
+def gate(x: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """`activation(x) * up`."""
+    return (_ACTIVATIONS[activation](x.float()) * up.float()).to(x.dtype)
+
+
+@Op
+def last_token(x: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """[N, L, width] to [N, 1, width]: each row's last token that is not padding."""
+    last = (batch.seq_lens - batch.start_positions - 1).clamp(0, x.shape[1] - 1)
+    return x[torch.arange(len(x)), last, None]
+
+
+@Op
+def top_k(x: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The `k` largest values, in falling order, and their indices. Of equals, the first wins."""
+    values, indices = x.sort(dim=-1, descending=True, stable=True)
+    return values[..., :k], indices[..., :k]

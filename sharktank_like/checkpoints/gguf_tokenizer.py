@@ -1,0 +1,104 @@
+"""Rebuilds a tokenizer from GGUF metadata."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+from gguf import TokenType
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.reporting import notice
+from sharktank_like.support.tokenizer import Tokenizer
+
+_PREFIX = "tokenizer.ggml."
+_SPACE = "▁"
+
+# A file holds only the name of the rule that splits text into words.
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3_RULES = ("llama-bpe", "llama3", "llama-v3")
+_SPLITS = {
+    "gpt-2": [_GPT2_WORDS],
+    "smollm": [r"\p{N}", _GPT2_WORDS],
+    **{rule: [_LLAMA3_WORDS] for rule in _LLAMA3_RULES},
+}
+
+
+def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
+    fields = {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
+    kind, rule = fields.get("model"), fields.get("pre")
+    if kind in (None, "none", "no_vocab"):
+        return None
+    if kind != "llama" and not (kind == "gpt2" and rule in _SPLITS):
+        notice(
+            f"the tokenizer {kind!r} with the rule {rule!r} is unknown; only token ids will work"
+        )
+        return None
+    try:
+        backend = _sentencepiece(fields) if kind == "llama" else _byte_level(fields)
+        special = _add_special_tokens(backend, fields)
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(f"the GGUF's tokenizer is damaged: {error!r}") from None
+    return Tokenizer(backend.to_str(), metadata.get("tokenizer.chat_template"), special)
+
+
+def _byte_level(fields: Mapping[str, Any]) -> Any:
+    merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
+    model = models.BPE(_ids(fields["tokens"]), merges, ignore_merges=fields["pre"] in _LLAMA3_RULES)
+    backend = tokenizers.Tokenizer(model)
+    splits = [pre_tokenizers.Split(Regex(split), "isolated") for split in _SPLITS[fields["pre"]]]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(fields: Mapping[str, Any]) -> Any:
+    """SentencePiece joins the pair whose result scores highest, which is BPE in that order."""
+    tokens, scores = fields["tokens"], fields["scores"]
+    ids = _ids(tokens)
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(ids, key=lambda token: -scores[ids[token]])
+        for cut in range(1, len(token))
+        if token[:cut] in ids and token[cut:] in ids
+    ]
+    unknown = tokens[fields.get("unknown_token_id", 0)]
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    spaces = int(fields.get("add_space_prefix", True))
+    prepend = [normalizers.Prepend(_SPACE)] * spaces
+    backend.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", _SPACE)])
+    undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*undo, decoders.Strip(" ", left=spaces)])
+    return backend
+
+
+def _add_special_tokens(backend: Any, fields: Mapping[str, Any]) -> dict[str, str]:
+    tokens = fields["tokens"]
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, fields.get("token_type", ()), strict=False)
+            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        ]
+    )
+    ids = {
+        name: fields[f"{name}_id"] for name in ("bos_token", "eos_token") if f"{name}_id" in fields
+    }
+    bos_by_default = fields["model"] == "llama" or fields["pre"] in _LLAMA3_RULES
+    before = ["bos_token"] * (fields.get("add_bos_token", bos_by_default) and "bos_token" in ids)
+    after = ["eos_token"] * (fields.get("add_eos_token", False) and "eos_token" in ids)
+    backend.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        special_tokens=[{"id": name, "ids": [n], "tokens": [tokens[n]]} for name, n in ids.items()],
+    )
+    return {name: tokens[number] for name, number in ids.items()}
+
+
+def _ids(tokens: Sequence[str]) -> dict[str, int]:
+    return {token: number for number, token in enumerate(tokens)}

@@ -1,0 +1,53 @@
+"""Downloads from the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from sharktank_like.checkpoints.huggingface import translate_config
+from sharktank_like.support.errors import InputError
+
+_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_SUFFIXES = (".gguf", ".irpa", ".safetensors", ".json")
+_NEEDED_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+
+
+def could_be_name(source: str) -> bool:
+    return bool(_NAME.fullmatch(source)) and not source.endswith(_FILE_SUFFIXES)
+
+
+def download(name: str) -> Path:
+    """Fetches what we need of a model into the hub's cache, and returns the folder."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    not_here = f"{name} is not a file or folder here"
+    try:
+        config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
+        translate_config(config.parent)  # refuse a model before downloading its weights
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_NEEDED_FILES))
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{name} is a gated model: accept its terms on its hub page, then run `hf auth login`"
+        ) from None
+    except errors.LocalEntryNotFoundError as error:
+        reason = str(error.__cause__ or "offline").strip().splitlines()[0]
+        raise InputError(
+            f"{not_here}, is not in the hub's cache, and could not be downloaded ({reason}); "
+            "check the name and the network"
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.EntryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"{not_here}, and the hub shows no model of that name with a config.json; "
+            "check the spelling, or run `hf auth login` if it is private"
+        ) from None
+    except errors.HfHubHTTPError as error:
+        raise InputError(f"{not_here}, and the hub refused it: {error}") from None

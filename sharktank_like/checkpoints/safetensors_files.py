@@ -1,0 +1,88 @@
+"""Reads the one or many safetensors files of a folder."""
+
+import functools
+import json
+from pathlib import Path
+
+import safetensors
+import torch
+
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import read_json, require_file
+from sharktank_like.support.records import from_json
+from sharktank_like.types.planes import Plane
+from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
+
+_LARGEST_HEADER = 100_000_000  # the format's own limit
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def read_safetensors(folder: Path) -> dict[str, InferenceTensor]:
+    tensors: dict[str, InferenceTensor] = {}
+    for path in _list_files(folder):
+        for name, tensor in _read_file(path).items():
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise InputError(f"{name} is in {path.name} and in another file of {folder}")
+    return tensors
+
+
+def _list_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        if paths := sorted(folder.glob("*.safetensors")):
+            return paths
+        raise InputError(f"{folder} has no .safetensors files")
+    files = from_json(dict[str, str], read_json(index).get("weight_map"), f"{index}: weight_map")
+    for name in files.values():
+        if Path(name).name != name or name == "..":
+            raise InputError(f"{index} names {name!r}, which is outside its folder")
+    return [folder / name for name in sorted(set(files.values()))]
+
+
+def _read_file(path: Path) -> dict[str, InferenceTensor]:
+    require_file(path)
+    try:
+        file = safetensors.safe_open(path, framework="pt")
+    except safetensors.SafetensorError as error:
+        reason = _find_truncation(path) or f"is damaged: {error}"
+        raise InputError(f"{path} {reason}; download it again") from None
+    tensors: dict[str, InferenceTensor] = {}
+    for name in file.keys():  # noqa: SIM118 (not a dict)
+        stored = file.get_slice(name)
+        if stored.get_dtype() not in _DTYPES:
+            raise InputError(f"{name} in {path} has the unsupported type {stored.get_dtype()}")
+        load = functools.partial(file.get_tensor, name)
+        plane = Plane(tuple(stored.get_shape()), _DTYPES[stored.get_dtype()], load)
+        tensors[name] = PrimitiveTensor(plane)
+    return tensors
+
+
+def _find_truncation(path: Path) -> str | None:
+    """The library only says that a file is incomplete. Its header tells where."""
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        present = path.stat().st_size - 8 - header_size
+        if header_size > _LARGEST_HEADER:
+            return None
+        if present < 0:
+            return "is truncated inside its header"
+        try:
+            header = json.loads(file.read(header_size))
+            header.pop("__metadata__", None)
+            ends = {name: record["data_offsets"][1] for name, record in header.items()}
+            first = min((end, name) for name, end in ends.items() if end > present)[1]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return None
+    return f"is truncated: it ends inside {first}"

@@ -1,0 +1,1 @@
+"""From a Dataset to a quantized Dataset."""
