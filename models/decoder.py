@@ -25,7 +25,7 @@ class Decoder:
     width: int
     context_length: int
     blocks: tuple[Block, ...]
-    norm: Norm = Norm()
+    norm: Norm
 
     def __post_init__(self) -> None:
         if len({block.page_geometry(1, 1) for block in self.blocks}) != 1:

@@ -43,8 +43,11 @@ def paged_attention(q: torch.Tensor, cache: LayerCache, batch: Batch, scale: flo
         keys, values = (part[pages].flatten(0, 1)[:stop] for part in cache.keys_and_values())
         queries = q[row, : stop - start].unflatten(-1, (-1, cache.geometry.head_dim))
         positions = torch.arange(stop, device=q.device)
+        queries, keys, values = (x.float().transpose(0, 1)[None] for x in (queries, keys, values))
         attended = functional.scaled_dot_product_attention(
-            *(part.float().transpose(0, 1)[None] for part in (queries, keys, values)),
+            queries,
+            keys,
+            values,
             attn_mask=positions <= positions[start:, None],
             scale=scale,
             enable_gqa=True,

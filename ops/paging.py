@@ -1,19 +1,22 @@
 """Where tokens stand in their sequences, and where their keys and values are kept."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+
+Array: TypeAlias = Any
+"""A torch tensor, or while tracing, a symbol."""
 
 
 class Batch(NamedTuple):
     """Describes the N rows of a call, all in int64."""
 
-    start_positions: torch.Tensor
+    start_positions: Array
     """[N]: the position of each row's first new token."""
-    seq_lens: torch.Tensor
+    seq_lens: Array
     """[N]: each row's length with its new tokens. What lies past it is padding."""
-    page_ids: torch.Tensor
+    page_ids: Array
     """[N, B]: each row's pages, in order."""
 
     def positions(self, length: int) -> torch.Tensor:
@@ -56,7 +59,7 @@ class PageGeometry:
 class LayerCache:
     """One layer's part of the cache."""
 
-    pages: torch.Tensor
+    pages: Array
     """[pages, page_elements]: the whole cache."""
     geometry: PageGeometry
     layer: int

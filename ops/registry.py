@@ -1,7 +1,6 @@
 """Ops, and the kernels that stand in for them at export."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -50,12 +49,10 @@ class Op(Generic[P, R]):
         self.kernels: list[Kernel] = []
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if args and isinstance(args[0], torch.Tensor):
+        first: Any = [*args, *kwargs.values()][0]
+        if isinstance(first, torch.Tensor):
             return self.definition(*args, **kwargs)
-        call = inspect.signature(self.definition).bind(*args, **kwargs)
-        call.apply_defaults()
-        trace = getattr(call.args[0], "trace", None)
-        return self.definition(*args, **kwargs) if trace is None else trace.lower(self, call)
+        return first.trace.apply(self, *args, **kwargs)
 
     def kernel(
         self,

@@ -20,6 +20,8 @@ _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat
 class _Reader(gguf.GGUFReader):  # type: ignore[misc]
     """Names the tensor at which a truncated file ends, and reads large vocabularies faster."""
 
+    data: Any
+
     def _get(self, *args: Any, **kwargs: Any) -> Any:
         self.data = np.asarray(self.data)  # slicing a memmap costs several times as much
         return super()._get(*args, **kwargs)

@@ -86,27 +86,28 @@ def read(path: Path) -> dict[str, Entry]:
     if data[: len(MAGIC)].tobytes() != MAGIC:
         raise InputError(f"{path} is not an IREE parameter archive")
 
-    def cut(segment: Bytes, offset: int, size: int, what: str) -> Bytes:
+    def cut(segment: Bytes, extent: Sequence[int], what: str) -> Bytes:
+        offset, size = extent
         if offset + size > len(segment):
             raise InputError(f"{path} is truncated or damaged: {what} lies past its end")
         return segment[offset : offset + size]
 
-    header = _HEADER.unpack(cut(data, 0, _HEADER.size, "the header").data)
+    header = _HEADER.unpack(cut(data, (0, _HEADER.size), "the header").data)
     _, major, minor, _, next_header, _, count, *segments = header
     if major != 0 or next_header:
         raise InputError(f"{path} is a chained or newer archive (version {major}.{minor})")
-    table = cut(data, *segments[0:2], what="the entry table")
-    strings = cut(data, *segments[2:4], what="the table of names")
+    table = cut(data, segments[0:2], "the entry table")
+    strings = cut(data, segments[2:4], "the table of names")
     storage = data[segments[4] :]
 
     entries, position = {}, 0
     for _ in range(count):
-        size, kind, _, *fields = _ENTRY.unpack(cut(table, position, _ENTRY.size, "an entry").data)
-        name = cut(strings, *fields[0:2], what="a name").tobytes().decode(errors="replace")
+        size, kind, _, *fields = _ENTRY.unpack(cut(table, (position, _ENTRY.size), "an entry").data)
+        name = cut(strings, fields[0:2], "a name").tobytes().decode(errors="replace")
         if kind != _DATA_ENTRY or size < _ENTRY.size:
             raise InputError(f"{path}: the entry {name!r} holds no data of its own")
-        metadata = cut(strings, *fields[2:4], what=f"the type of {name}").tobytes()
-        content = cut(storage, *fields[5:7], what=name)
+        metadata = cut(strings, fields[2:4], f"the type of {name}").tobytes()
+        content = cut(storage, fields[5:7], name)
         entry_type = _decode_type(metadata, f"the type of {name} in {path}")
         entries[name] = Entry(name, len(content), content.view, entry_type)
         position += _align(size, _ENTRY_ALIGNMENT)

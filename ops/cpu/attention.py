@@ -1,0 +1,179 @@
+"""Rotary positions, cache writes, and attention that reads the pages where they lie."""
+
+import math
+from collections import abc
+
+import numpy as np
+
+from sharktank_like import ops
+from sharktank_like.ops.cpu.dispatch import Dispatch, per_row, per_workgroup, register_tile
+from sharktank_like.ops.cpu.memory import Memory
+from sharktank_like.ops.cpu.paging import Sequence, head_in_page, locate
+from sharktank_like.ops.mlir import Value
+from sharktank_like.ops.paging import Batch, LayerCache
+from sharktank_like.ops.tracing import Symbol, Trace
+
+_TURN_HIGH = float(np.float32(math.tau))
+_TURN_LOW = math.tau - _TURN_HIGH
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+@ops.rotary.kernel("cpu")
+def rotary(trace: Trace, x: Symbol, batch: Batch, frequencies: abc.Sequence[float]) -> Symbol:
+    result, half = trace.new(x.shape, x.dtype), len(frequencies)
+    with per_row(trace, "rotary", x) as (code, row):
+        source, output = code.read(x).row(row), code.write(result).row(row)
+        position = locate(code, batch, x, row)[1].to("i32").to("f32")
+        for channel in range(0, half, code.lanes):
+            angles = position * code.vector(frequencies[channel : channel + code.lanes], "f32")
+            # IREE's sine is accurate only for small angles, so take off the whole turns first.
+            turns = (angles / -math.tau).math("roundeven")
+            angles = turns.fma(_TURN_LOW, turns.fma(_TURN_HIGH, angles))
+            cos, sin = angles.math("cos"), angles.math("sin")
+            for at in code.range(channel, x.width, 2 * half):
+                first, second = source.load(at, cos.lanes), source.load(at + half, cos.lanes)
+                output.store(at, first * cos - second * sin)
+                output.store(at + half, second * cos + first * sin)
+    return result
+
+
+@ops.cache_write.kernel("cpu")
+def cache_write(trace: Trace, k: Symbol, v: Symbol, cache: LayerCache, batch: Batch) -> None:
+    shape = cache.geometry
+    with per_row(trace, "cache_write", k) as (code, row):
+        sequence, position = locate(code, batch, k, row)
+        with code.when(position < sequence.length):
+            page, slot = sequence.page(cache, position), position % shape.stride
+            for head in code.range(0, shape.kv_head_count):
+                keys, values = head_in_page(code, code.update(cache.pages), cache, page, head)
+                key, value = (code.read(new).row(row) + head * shape.head_dim for new in (k, v))
+                for channel in code.range(0, shape.head_dim):
+                    keys.store(channel * shape.stride + slot, key.load(channel))
+                for first, lanes in code.chunks(shape.head_dim, code.lanes):
+                    values.store(slot * shape.head_dim + first, value.load(first, lanes))
+
+
+@ops.paged_attention.kernel("cpu")
+def paged_attention(
+    trace: Trace, q: Symbol, cache: LayerCache, batch: Batch, scale: float
+) -> Symbol:
+    """A workgroup takes a few queries that share a KV head: some tokens, or one token's heads."""
+    shape, (sequences, length, _) = cache.geometry, q.shape
+    head_count = q.width // shape.head_dim
+    _, most = register_tile(trace.target)
+    tokens = _largest_divisor(length if isinstance(length, int) else shape.stride, most)
+    heads = _largest_divisor(head_count // shape.kv_head_count, most // tokens)
+    result = trace.new(q.shape, q.dtype)
+    workgroups = sequences * length // tokens * (head_count // heads)
+    with per_workgroup(trace, "attention", workgroups) as code:
+        first_row = code.workgroup // (head_count // heads) * tokens
+        first_head = code.workgroup % (head_count // heads) * heads
+        sequence, first_position = locate(code, batch, q, first_row)
+        softmax = _RunningSoftmax(code, tokens * heads, cache)
+
+        def query_in(tensor: Memory, query: Value) -> Memory:
+            row = tensor.row(first_row + query // heads)
+            return row + (first_head + query % heads) * shape.head_dim
+
+        for query in code.range(0, softmax.count):
+            softmax.begin(query, query_in(code.read(q), query), scale)
+        visible = (first_position + tokens).at_most(sequence.length)
+        visible = (first_position < sequence.length).select(visible, 0)
+        kv_head = first_head // (head_count // shape.kv_head_count)
+        softmax.attend(sequence, kv_head, visible, lambda query: first_position + query // heads)
+        for query in code.range(0, softmax.count):
+            live = first_position + query // heads < sequence.length
+            softmax.finish(query, query_in(code.write(result), query), live)
+    return result
+
+
+class _RunningSoftmax:
+    """Attention for a few queries, over a run of keys at a time, with no score matrix.
+
+    Each query keeps its largest score so far, and sums relative to that. When a larger score
+    turns up, the sums are scaled down to match.
+    """
+
+    def __init__(self, code: Dispatch, count: int, cache: LayerCache) -> None:
+        self.code, self.count, self.cache = code, count, cache
+        self.dim = cache.geometry.head_dim
+        self.run = _largest_divisor(cache.geometry.stride, code.lanes)
+        self.queries, self.weighted = code.stack(count, self.dim), code.stack(count, self.dim)
+        self.weights, self.totals = code.stack(count, self.run), code.stack(count, self.run)
+        self.largest, self.shrink = code.stack(count, 1), code.stack(count, 1)
+
+    def begin(self, query: Value, source: Memory, scale: float) -> None:
+        code = self.code
+        for channel, lanes in code.chunks(self.dim, code.lanes):
+            self.queries.row(query).store(channel, source.load(channel, lanes) * scale)
+            self.weighted.row(query).store(channel, code.constant(0, "f32", lanes))
+        self.totals.row(query).store(0, code.constant(0, "f32", self.run))
+        self.largest.store(query, code.constant(_LOWEST, "f32"))
+
+    def attend(
+        self,
+        sequence: Sequence,
+        kv_head: Value,
+        visible: Value,
+        position_of: abc.Callable[[Value], Value],
+    ) -> None:
+        code, cache = self.code, self.cache
+        for first_key in code.range(0, visible, self.run):
+            page, slot = sequence.page(cache, first_key), first_key % cache.geometry.stride
+            keys, values = head_in_page(code, code.read(cache.pages), cache, page, kv_head)
+            self._score(keys + slot)
+            for query in code.range(0, self.count):
+                self._weigh(query, position_of(query).at_most(visible - 1) - first_key)
+            self._add_values(values + slot * self.dim, (visible - first_key).at_most(self.run))
+
+    def finish(self, query: Value, output: Memory, live: Value) -> None:
+        total = self.totals.row(query).load(0, self.run).reduce("add")
+        for channel, lanes in self.code.chunks(self.dim, self.code.lanes):
+            mean = self.weighted.row(query).load(channel, lanes) / total
+            output.store(channel, live.select(mean, 0))
+
+    def _score(self, keys: Memory) -> None:
+        code = self.code
+        with code.scope():
+            scores = [code.variable(code.constant(0, "f32", self.run)) for _ in range(self.count)]
+            for channel in code.range(0, self.dim):
+                column = keys.load(channel * self.cache.geometry.stride, self.run)
+                for query, score in enumerate(scores):
+                    score.set(column.fma(self.queries.row(query).load(channel), score))
+            for query, score in enumerate(scores):
+                self.weights.row(query).store(0, score)
+
+    def _weigh(self, query: Value, last_key: Value) -> None:
+        """Turns scores into weights. Slots past `last_key` may hold anything, NaN included."""
+        seen = self.code.vector(range(self.run), "i32") <= last_key.to("i32")
+        scores = seen.select(self.weights.row(query).load(0, self.run), _LOWEST)
+        before = self.largest.load(query)
+        largest = before.at_least(scores.reduce("maxnumf"))
+        weights = seen.select((scores - largest).math("exp"), 0)
+        shrink = (before - largest).math("exp")
+        self.weights.row(query).store(0, weights)
+        self.totals.row(query).store(
+            0, self.totals.row(query).load(0, self.run).fma(shrink, weights)
+        )
+        self.largest.store(query, largest)
+        self.shrink.store(query, shrink)
+
+    def _add_values(self, values: Memory, count: Value) -> None:
+        code = self.code
+        for channel, lanes in code.chunks(self.dim, code.lanes):
+            with code.scope():
+                rows = [self.weighted.row(query) + channel for query in range(self.count)]
+                sums = [
+                    code.variable(row.load(0, lanes) * self.shrink.load(query))
+                    for query, row in enumerate(rows)
+                ]
+                for key in code.range(0, count):
+                    value = values.load(key * self.dim + channel, lanes)
+                    for query, total in enumerate(sums):
+                        total.set(value.fma(self.weights.row(query).load(key), total))
+                for row, total in zip(rows, sums, strict=True):
+                    row.store(0, total)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, limit + 1) if number % divisor == 0)

@@ -1,0 +1,73 @@
+"""Kernels that quantize activations. They match torch bit for bit."""
+
+import torch
+
+from sharktank_like import ops
+from sharktank_like.ops.cpu.dispatch import Dispatch, per_row, per_workgroup
+from sharktank_like.ops.cpu.paging import locate
+from sharktank_like.ops.mlir import Value
+from sharktank_like.ops.paging import Batch
+from sharktank_like.ops.tracing import Symbol, Trace
+from sharktank_like.types.dtypes import largest_code
+from sharktank_like.types.quantizers import SMALLEST_SCALE, DynamicScaledQuantizer, Quantizer
+
+_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e4m3fnuz: 3, torch.float8_e5m2: 2}
+_F32_MANTISSA_BITS, _F32_EXPONENT_MASK = 23, 0x7F800000
+
+
+def nearest_code(x: Value, dtype: torch.dtype) -> Value:
+    """The f32 value of the nearest code, ties to even.
+
+    IREE's own cast to fp8 drops values just under 2**-6 to zero and turns large ones into NaN.
+    Instead we add a number so large that f32 itself rounds off the bits that the code lacks.
+    """
+    magnitude = x.math("absf").at_most(largest_code(dtype))
+    if not dtype.is_floating_point:
+        return magnitude.math("roundeven").math("copysign", x)
+    binade = magnitude.at_least(torch.finfo(dtype).smallest_normal).view("i32") & _F32_EXPONENT_MASK
+    large = binade.view("f32") * 2.0 ** (_F32_MANTISSA_BITS - _MANTISSA_BITS[dtype])
+    return (magnitude + large - large).math("copysign", x)
+
+
+@ops.amax.kernel("cpu")
+def amax(trace: Trace, x: Symbol, batch: Batch | None) -> Symbol:
+    result, rows = trace.new((1,), torch.float32), x.count_rows()
+    with per_workgroup(trace, "amax", 1) as code:
+        largest = code.variable(code.constant(0, "f32"))
+        for row in code.range(0, code.size(rows)):
+            in_row = code.amax_of(code.read(x).row(row), x.width)
+            if batch is not None:
+                sequence, position = locate(code, batch, x, row)
+                in_row = (position < sequence.length).select(in_row, 0)
+            largest.set(largest.at_least(in_row))
+        code.write(result).store(0, largest)
+    return result
+
+
+@ops.quantize.kernel("cpu")
+def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None) -> Symbol:
+    if amax is None and isinstance(quantizer, DynamicScaledQuantizer) and quantizer.per == "tensor":
+        amax = trace.apply(ops.amax, x)
+    result = trace.new(x.shape, torch.float32)
+    with per_row(trace, "quantize", x) as (code, row):
+        source, output = code.read(x).row(row), code.write(result).row(row)
+        scale = scale_of_row(code, x, row, quantizer, amax)
+        for column, lanes in code.chunks(x.width, code.lanes):
+            codes = nearest_code(source.load(column, lanes) / scale, quantizer.dtype)
+            output.store(column, codes * scale)
+    return result
+
+
+def scale_of_row(
+    code: Dispatch, x: Symbol, row: Value, quantizer: Quantizer, amax: Symbol | None
+) -> Value:
+    if not isinstance(quantizer, DynamicScaledQuantizer):
+        scale = code.trace.parameter("scale", lambda leaf: leaf.planes["scale"], quantizer)
+        return code.read(scale).load()
+    if amax is None:
+        largest = code.amax_of(code.read(x).row(row), x.width)
+    else:
+        largest = code.read(amax).load(row if len(amax.shape) > 1 else 0)
+    if quantizer.amax_bound is not None:
+        largest = largest.at_most(quantizer.amax_bound)
+    return (largest / largest_code(quantizer.dtype)).at_least(SMALLEST_SCALE)

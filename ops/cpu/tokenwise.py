@@ -1,0 +1,117 @@
+"""Kernels that treat each token by itself."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from sharktank_like import ops
+from sharktank_like.ops.cpu.dispatch import per_row, per_workgroup
+from sharktank_like.ops.cpu.paging import Sequence
+from sharktank_like.ops.mlir import Value
+from sharktank_like.ops.paging import Batch
+from sharktank_like.ops.tokenwise import Activation
+from sharktank_like.ops.tracing import Symbol, Trace
+from sharktank_like.types.tensors import InferenceTensor
+
+
+def _gelu_tanh(x: Value) -> Value:
+    inner = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
+    return x / ((inner * -2).math("exp") + 1)  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+
+
+_ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
+    "silu": lambda x: x / ((x * -1).math("exp") + 1),
+    "gelu": lambda x: x * 0.5 * ((x * math.sqrt(0.5)).math("erf") + 1),
+    "gelu_tanh": _gelu_tanh,
+    "relu": lambda x: x.at_least(0),
+}
+
+
+def elementwise(
+    trace: Trace, name: str, function: Callable[..., Value], dtype: torch.dtype, *inputs: Symbol
+) -> Symbol:
+    result = trace.new(inputs[0].shape, dtype)
+    with per_row(trace, name, result) as (code, row):
+        sources = [code.read(tensor).row(row) for tensor in inputs]
+        output = code.write(result).row(row)
+        for column, lanes in code.chunks(result.width, code.lanes):
+            output.store(column, function(*(source.load(column, lanes) for source in sources)))
+    return result
+
+
+def converted(trace: Trace, x: Symbol, dtype: torch.dtype) -> Symbol:
+    return x if x.dtype == dtype else elementwise(trace, "convert", lambda v: v, dtype, x)
+
+
+@ops.add.kernel("cpu")
+def add(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
+    return elementwise(trace, "add", lambda a, b: a + b, x.dtype, x, y)
+
+
+@ops.gate.kernel("cpu")
+def gate(trace: Trace, x: Symbol, up: Symbol, activation: Activation) -> Symbol:
+    function = _ACTIVATIONS[activation]
+    return elementwise(trace, activation, lambda a, b: function(a) * b, x.dtype, x, up)
+
+
+@ops.scale_channels.kernel("cpu")
+def scale_channels(trace: Trace, x: Symbol, factors: InferenceTensor) -> Symbol:
+    result = trace.new(x.shape, x.dtype)
+    with per_row(trace, "scale", x) as (code, row):
+        source, output = code.read(x).row(row), code.write(result).row(row)
+        scales = code.read(trace.f32_parameter(factors))
+        for column, lanes in code.chunks(x.width, code.lanes):
+            output.store(column, source.load(column, lanes) * scales.load(column, lanes))
+    return result
+
+
+@ops.rms_norm.kernel("cpu")
+def rms_norm(trace: Trace, x: Symbol, weight: InferenceTensor, epsilon: float) -> Symbol:
+    result = trace.new(x.shape, x.dtype)
+    with per_row(trace, "norm", x) as (code, row):
+        source, output = code.read(x).row(row), code.write(result).row(row)
+        weights = code.read(trace.f32_parameter(weight))
+        squares = code.sum_of(source, x.width, lambda v: v * v)
+        factor = 1 / (squares / x.width + epsilon).math("sqrt")
+        for column, lanes in code.chunks(x.width, code.lanes):
+            output.store(column, source.load(column, lanes) * factor * weights.load(column, lanes))
+    return result
+
+
+@ops.last_token.kernel("cpu")
+def last_token(trace: Trace, x: Symbol, batch: Batch) -> Symbol:
+    if x.shape[1] == 1:
+        return x
+    result = trace.new((x.shape[0], 1, x.width), x.dtype)
+    with per_workgroup(trace, "last_token", x.shape[0]) as code:
+        sequence, length = Sequence(code, batch, code.workgroup), code.size(x.shape[1])
+        last = (sequence.length - sequence.start - 1).at_least(0).at_most(length - 1)
+        source = code.read(x).row(code.workgroup * length + last)
+        output = code.write(result).row(code.workgroup)
+        for column, lanes in code.chunks(x.width, code.lanes):
+            output.store_raw(column, source.load_raw(column, lanes))
+    return result
+
+
+@ops.top_k.kernel("cpu")
+def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
+    """Keeps a sorted list, into which few values ever have to be inserted."""
+    results = trace.new((*x.shape[:-1], k), x.dtype), trace.new((*x.shape[:-1], k), torch.int64)
+    with per_row(trace, "top_k", x) as (code, row):
+        source = code.read(x).row(row)
+        values, indices = (code.write(result).row(row) for result in results)
+        for place in code.range(0, k):
+            values.store(place, code.constant(-math.inf, "f32"))
+            indices.store(place, code.index(0))
+        for column in code.range(0, x.width):
+            value = source.load(column)
+            with code.when(value > values.load(k - 1)):
+                for step in code.range(0, k):  # from the end, move smaller values down by one
+                    place = k - 1 - step
+                    above = (place - 1).at_least(0)
+                    shift = (place > 0) & (value > values.load(above))
+                    with code.when(value > values.load(place)):
+                        indices.store(place, shift.select(indices.load(above), column))
+                        values.store(place, shift.select(values.load(above), value))
+    return results

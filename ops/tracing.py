@@ -1,0 +1,169 @@
+"""Tracing: layers run on symbols, and each op's kernel writes its MLIR into the function."""
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+
+from sharktank_like.ops.mlir import Code, Size, Value
+from sharktank_like.ops.registry import Kernel, Op, Target
+from sharktank_like.support.errors import InputError
+from sharktank_like.types.planes import Plane
+from sharktank_like.types.tensors import InferenceTensor, Leaf
+
+ELEMENT_TYPES = {
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int8: "i8",
+    torch.uint8: "i8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An MLIR tensor. An update in place gives it a new name."""
+
+    name: str
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+
+    @property
+    def type(self) -> str:
+        sizes = ("?" if isinstance(size, Value) else str(size) for size in self.shape)
+        return f"tensor<{'x'.join([*sizes, ELEMENT_TYPES[self.dtype]])}>"
+
+    @property
+    def dims(self) -> str:
+        """The dynamic sizes, as IREE's ops want them after a type."""
+        dynamic = [size.name for size in self.shape if isinstance(size, Value)]
+        return f"{{{', '.join(dynamic)}}}" if dynamic else ""
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """Stands for a torch tensor while tracing: a buffer, or a range of its last axis."""
+
+    trace: "Trace"
+    buffer: Buffer
+    columns: range | None = None
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        whole = self.buffer.shape
+        return whole if self.columns is None else (*whole[:-1], len(self.columns))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype
+
+    @property
+    def width(self) -> int:
+        assert isinstance(self.shape[-1], int)
+        return self.shape[-1]
+
+    @property
+    def fixed_rows(self) -> int | None:
+        """The product of all sizes but the last, if it is known at export."""
+        fixed = [size for size in self.shape[:-1] if isinstance(size, int)]
+        return math.prod(fixed) if len(fixed) == len(self.shape) - 1 else None
+
+    def count_rows(self) -> Size:
+        return functools.reduce(operator.mul, self.shape[:-1], 1)
+
+    def narrow(self, start: int, width: int) -> "Symbol":
+        columns = (self.columns or range(self.width))[start : start + width]
+        return Symbol(self.trace, self.buffer, None if width == self.buffer.shape[-1] else columns)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(
+            f"{function.__name__} cannot be exported: use sharktank_like.ops in layers"
+        )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a parameter from some leaves. It serves every block that is built alike."""
+
+    form: str
+    leaf_names: tuple[str, ...]
+    pack: Callable[..., Plane] = field(compare=False)
+
+
+@dataclass
+class Library:
+    """What the functions of one module share."""
+
+    target: Target
+    executables: dict[str, str] = field(default_factory=dict)
+    """MLIR text, by name."""
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    op: str
+    kernel: Kernel
+    weights: tuple[str, ...]
+
+
+class Trace(Code):
+    """A function that is being written."""
+
+    def __init__(self, library: Library) -> None:
+        super().__init__()
+        self.library = library
+        self.parameters: dict[Recipe, Symbol] = {}
+        """The function takes these as arguments, so that it holds no weights of its own."""
+        self.uses: list[KernelUse] = []
+        self.open_dispatch: Any = None
+        """A dispatch that the next kernel may still join. `flush` closes it."""
+
+    @property
+    def target(self) -> Target:
+        return self.library.target
+
+    def apply(self, op: Op[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Has the best kernel write `op`. Kernels may call this too, to build on one another."""
+        call = inspect.signature(op.definition).bind(*args, **kwargs)
+        call.apply_defaults()
+        kernel = op.choose(self.target, call.arguments)
+        items = (item for a in call.args for item in (a if isinstance(a, list) else [a]))
+        weights = (item for item in items if isinstance(item, InferenceTensor))
+        described = tuple(f"{weight.name}: {weight.describe()}" for weight in weights)
+        self.uses.append(KernelUse(op.name, kernel, described))
+        return kernel.emit(self, *call.args)
+
+    def new(self, shape: Sequence[Size], dtype: torch.dtype) -> Symbol:
+        """A tensor for a kernel to define."""
+        return Symbol(self, Buffer(self.new_name(), tuple(shape), dtype))
+
+    def parameter(self, form: str, pack: Callable[..., Plane], *leaves: Leaf) -> Symbol:
+        """The parameter that `pack(*leaves)` gives. `form` tells it from other uses of them."""
+        for leaf in leaves:
+            if not leaf.name:
+                raise InputError(f"to be exported, {leaf!r} must come from the layer's Theta")
+        recipe = Recipe(form, tuple(leaf.name for leaf in leaves), pack)
+        if recipe not in self.parameters:
+            plane = pack(*leaves)
+            self.parameters[recipe] = self.new(plane.shape, plane.dtype)
+        return self.parameters[recipe]
+
+    def f32_parameter(self, tensor: InferenceTensor) -> Symbol:
+        return self.parameter("f32", decoded, tensor)
+
+    def flush(self) -> None:
+        dispatch, self.open_dispatch = self.open_dispatch, None
+        if dispatch is not None:
+            dispatch.close()
+
+
+def decoded(tensor: InferenceTensor) -> Plane:
+    return Plane(tensor.shape, torch.float32, tensor.dequantize)

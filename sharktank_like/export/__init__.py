@@ -1,0 +1,1 @@
+"""From a Dataset to a bundle: MLIR, parameters and a compiled module."""
