@@ -1,0 +1,119 @@
+"""The arguments of one call of a model, and what an engine that takes them looks like."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.tokenizer import Tokenizer
+
+Kind = Literal["prefill", "decode", "score"]
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+PADDING_PAGE = 0
+
+
+class Span(NamedTuple):
+    """Some new tokens of one sequence."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Call:
+    kind: Kind
+    tokens: Integers
+    start_positions: Integers
+    seq_lens: Integers
+    page_ids: Integers
+
+    @classmethod
+    def of(cls, kind: Kind, spans: Sequence[Span], batch_size: int, stride: int) -> "Call":
+        """Pads rows to whole pages, and the batch with rows that have no tokens."""
+        longest = max(len(span.tokens) for span in spans)
+        length = 1 if kind == "decode" else pages_for(longest, stride) * stride
+        page_count = pages_for(max(span.start for span in spans) + length, stride)
+        tokens = np.zeros((batch_size, length), np.int64)
+        starts, lengths = np.zeros((2, batch_size), np.int64)
+        page_ids = np.full((batch_size, page_count), PADDING_PAGE, np.int64)
+        for row, span in enumerate(spans):
+            pages = span.pages[:page_count]
+            tokens[row, : len(span.tokens)], page_ids[row, : len(pages)] = span.tokens, pages
+            starts[row], lengths[row] = span.start, span.start + len(span.tokens)
+        return cls(kind, tokens, starts, lengths, page_ids)
+
+    @property
+    def entry(self) -> str:
+        return f"{self.kind}_bs{len(self.tokens)}"
+
+    @property
+    def new_tokens(self) -> Integers:
+        return self.seq_lens - self.start_positions
+
+
+class Scores(NamedTuple):
+    logits: Floats
+    """[N, 1 or L, V], or [N, 1, k] from a bundle exported with `--top-k`."""
+    token_ids: Integers | None = None
+    """With `--top-k`, the token that each logit belongs to."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocabulary_size: int
+    max_seq_len: int
+    stride: int
+    batch_sizes: dict[Kind, tuple[int, ...]]
+    top_k: int | None = None
+
+    def batch_size(self, kind: Kind, rows: int) -> int:
+        """The smallest that holds `rows`, or else the largest."""
+        sizes = self.batch_sizes[kind]
+        if not sizes:
+            flag = "--skip-decode" if kind == "decode" else "--skip-prefill"
+            raise InputError(f"this needs a {kind} entry, and the bundle was exported with {flag}")
+        return min((size for size in sizes if size >= rows), default=max(sizes))
+
+    def check_prompt(self, tokens: Sequence[int]) -> list[int]:
+        if len(tokens) == 0:
+            raise InputError("the prompt is empty")
+        if len(tokens) > self.max_seq_len:
+            raise InputError(
+                f"the prompt has {len(tokens)} tokens, which is past the context length of "
+                f"{self.max_seq_len}; shorten it"
+            )
+        ids = np.asarray(tokens)
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise InputError("token ids must be a flat list of whole numbers")
+        for token in ids[(ids < 0) | (ids >= self.vocabulary_size)]:
+            raise InputError(f"token {token} is outside the vocabulary of {self.vocabulary_size}")
+        return ids.tolist()
+
+
+class Engine(Protocol):
+    limits: Limits
+    tokenizer: Tokenizer | None
+    end_tokens: tuple[int, ...]
+
+    def new_cache(self, page_count: int) -> Any: ...
+
+    def run(self, call: Call, cache: Any) -> Scores: ...
+
+
+def pages_for(tokens: int, stride: int) -> int:
+    return -(-tokens // stride)
+
+
+def allocate_pages(lengths: Sequence[int], stride: int) -> tuple[list[range], int]:
+    """Pages for sequences that grow to `lengths`, and the size of a cache that holds them."""
+    runs, end = [], PADDING_PAGE + 1
+    for length in lengths:
+        runs.append(range(end, end + pages_for(length, stride)))
+        end = runs[-1].stop
+    return runs, end

@@ -1,0 +1,73 @@
+"""Runs a model in eager torch."""
+
+import math
+import os
+
+import torch
+
+from sharktank_like.checkpoints.sources import Source, load
+from sharktank_like.models.decoder import Model
+from sharktank_like.models.nodes import notice_idle_quantizers
+from sharktank_like.models.step import Step
+from sharktank_like.ops.paging import Batch
+from sharktank_like.runtime.calls import Call, Limits, Scores
+from sharktank_like.runtime.devices import Placement
+from sharktank_like.support.errors import InputError
+from sharktank_like.types.dtypes import parse_dtype
+from sharktank_like.types.tensors import InferenceTensor, Leaf
+from sharktank_like.types.theta import Theta
+
+_STRIDE = 32
+_BATCH_SIZES = tuple(range(1, 9))
+_SHARE_OF_MEMORY = 0.25
+
+
+class EagerEngine:
+    def __init__(
+        self, source: Source, placement: Placement, activation_dtype: str, cache_dtype: str
+    ) -> None:
+        if placement.device not in (None, "cpu"):
+            raise InputError(f"eager torch runs on the device 'cpu', not {placement.device!r}")
+        if placement.threads is not None:
+            torch.set_num_threads(placement.threads)
+        model = Model.of(load(source))
+        self.tokenizer, self.end_tokens = model.tokenizer, model.end_tokens
+        decoder = self._decoder = model.decoder
+        notice_idle_quantizers(model.theta, decoder.nodes())
+        self._theta = decoded_if_it_fits(model.theta)
+        self._activation_dtype, self._cache_dtype = map(
+            parse_dtype, (activation_dtype, cache_dtype)
+        )
+        self.limits = Limits(
+            decoder.vocabulary_size,
+            decoder.context_length,
+            _STRIDE,
+            {"prefill": (1,), "decode": _BATCH_SIZES, "score": (1,)},
+        )
+
+    def new_cache(self, page_count: int) -> torch.Tensor:
+        elements = self._decoder.page_geometry(_STRIDE).page_elements
+        return torch.empty(page_count, elements, dtype=self._cache_dtype)
+
+    @torch.no_grad()
+    def run(self, call: Call, cache: torch.Tensor) -> Scores:
+        decoder, theta, batch = self._decoder, self._theta, batch_of(call)
+        x = decoder.embed(torch.from_numpy(call.tokens), theta, Step(batch), self._activation_dtype)
+        x = decoder.run_blocks(x, theta, batch, cache, _STRIDE)
+        return Scores(decoder.head(x, theta, Step(batch), every_token=call.kind == "score").numpy())
+
+
+def batch_of(call: Call) -> Batch:
+    return Batch(*(torch.from_numpy(getattr(call, name)) for name in Batch._fields))
+
+
+def decoded_if_it_fits(theta: Theta) -> Theta:
+    """Decodes the weights once, now. Those of a large model are decoded at each use instead."""
+
+    def decode(leaf: Leaf) -> Leaf | torch.Tensor:
+        return leaf.dequantize() if isinstance(leaf, InferenceTensor) else leaf
+
+    tensors = [leaf for leaf in theta.flatten().values() if isinstance(leaf, InferenceTensor)]
+    size = sum(math.prod(tensor.shape) for tensor in tensors) * torch.float32.itemsize
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return theta.transform(decode) if size <= memory * _SHARE_OF_MEMORY else theta

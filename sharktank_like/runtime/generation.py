@@ -1,0 +1,99 @@
+"""The loops that feed an engine: scoring a sequence, and continuing some."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sharktank_like.runtime.calls import Call, Engine, Floats, Kind, Scores, Span, allocate_pages
+from sharktank_like.runtime.sampling import Sampling
+from sharktank_like.support.reporting import notice
+
+_TOKENS_PER_CALL = 512  # bounds the memory for activations, however long a prompt is
+
+
+def score(engine: Engine, tokens: Sequence[int]) -> Floats:
+    """The logits of every position."""
+    limits = engine.limits
+    tokens = limits.check_prompt(tokens)
+    (pages,), page_count = allocate_pages([len(tokens)], limits.stride)
+    cache, parts = engine.new_cache(page_count), []
+    for start in range(0, len(tokens), _TOKENS_PER_CALL):
+        span = Span(tokens[start : start + _TOKENS_PER_CALL], start, pages)
+        call = Call.of("score", [span], limits.batch_size("score", 1), limits.stride)
+        parts.append(engine.run(call, cache).logits[0, : len(span.tokens)])
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+@dataclass
+class _Request:
+    number: int
+    tokens: list[int]
+    final_length: int
+    generator: np.random.Generator
+    pages: Sequence[int] = ()
+    cached: int = 0
+    """How many of the tokens the engine has seen."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    engine: Engine
+    sampling: Sampling
+    max_new_tokens: int
+    end_tokens: Collection[int]
+
+    def run(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:
+        """Yields (the prompt's number, its next token). End tokens are not yielded."""
+        requests = [self._request(number, prompt) for number, prompt in enumerate(prompts)]
+        return self._run_all(requests if self.max_new_tokens else [])
+
+    def _request(self, number: int, prompt: Sequence[int]) -> _Request:
+        limits = self.engine.limits
+        tokens = limits.check_prompt(prompt)
+        room = limits.max_seq_len - len(tokens) + 1  # the last token is never fed back
+        if room < self.max_new_tokens:
+            notice(f"the context of {limits.max_seq_len} has room for only {room} new tokens")
+        final_length = len(tokens) + min(room, self.max_new_tokens)
+        return _Request(number, tokens, final_length, self.sampling.generator(number))
+
+    def _run_all(self, requests: list[_Request]) -> Iterator[tuple[int, int]]:
+        limits = self.engine.limits
+        together = limits.batch_size(
+            "decode" if self.max_new_tokens > 1 else "prefill", len(requests)
+        )
+        for first in range(0, len(requests), together):
+            active = requests[first : first + together]
+            runs, page_count = allocate_pages([r.final_length for r in active], limits.stride)
+            for request, pages in zip(active, runs, strict=True):
+                request.pages = pages
+            cache = self.engine.new_cache(page_count)
+            unread = list(active)
+            while active:
+                kind: Kind = "prefill" if unread else "decode"
+                batch = (unread or active)[: limits.batch_size(kind, len(unread or active))]
+                scores = self._feed(kind, batch, cache)
+                for row, request in enumerate(batch):
+                    if request.cached < len(request.tokens):
+                        continue
+                    unread = [other for other in unread if other is not request]
+                    token = self._pick(scores, row, request)
+                    request.tokens.append(token)
+                    if token not in self.end_tokens:
+                        yield request.number, token
+                    if token in self.end_tokens or len(request.tokens) == request.final_length:
+                        active = [other for other in active if other is not request]
+
+    def _feed(self, kind: Kind, batch: Sequence[_Request], cache: Any) -> Scores:
+        limits, spans = self.engine.limits, []
+        for request in batch:
+            new = request.tokens[request.cached : request.cached + _TOKENS_PER_CALL]
+            spans.append(Span(new, request.cached, request.pages))
+            request.cached += len(new)
+        call = Call.of(kind, spans, limits.batch_size(kind, len(spans)), limits.stride)
+        return self.engine.run(call, cache)
+
+    def _pick(self, scores: Scores, row: int, request: _Request) -> int:
+        choice = self.sampling.pick(scores.logits[row, 0], request.generator)
+        return choice if scores.token_ids is None else int(scores.token_ids[row, 0, choice])

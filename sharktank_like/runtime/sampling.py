@@ -1,0 +1,53 @@
+"""Picks the next token."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from sharktank_like.runtime.calls import Floats
+from sharktank_like.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"the temperature must be 0 or more, not {self.temperature}")
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError(f"top-k must be 1 or more, not {self.top_k}")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
+        if self.seed is not None and self.seed < 0:
+            raise InputError(f"the seed must be 0 or more, not {self.seed}")
+        if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
+            raise InputError("top-k and top-p shape sampling, which needs a temperature above 0")
+
+    def generator(self, prompt_number: int) -> np.random.Generator:
+        """One per prompt, so that batching does not change what is drawn."""
+        return np.random.default_rng(None if self.seed is None else [self.seed, prompt_number])
+
+    def pick(self, logits: Floats, generator: np.random.Generator) -> int:
+        best = int(logits.argmax())  # or the first NaN
+        if not np.isfinite(logits[best]):
+            raise InputError(
+                "the model's logits are not finite; if its activations or cache are float16, "
+                "they may have overflowed, so try float32"
+            )
+        if self.temperature == 0:
+            return best
+        candidates = np.arange(len(logits))
+        if self.top_k is not None and self.top_k < len(logits):
+            candidates = np.sort(np.argpartition(logits, -self.top_k)[-self.top_k :])
+        weights = np.exp((logits[candidates].astype(np.float64) - logits[best]) / self.temperature)
+        if self.top_p < 1:
+            order = np.argsort(-weights, kind="stable")
+            kept = np.searchsorted(weights[order].cumsum(), self.top_p * weights.sum()) + 1
+            candidates, weights = candidates[order[:kept]], weights[order[:kept]]
+        return int(generator.choice(candidates, p=weights / weights.sum()))

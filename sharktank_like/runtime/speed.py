@@ -1,0 +1,59 @@
+"""Times prefill and decode."""
+
+import resource
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from sharktank_like.runtime.calls import Engine
+from sharktank_like.runtime.generation import Generation
+from sharktank_like.runtime.sampling import Sampling
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.reporting import track
+
+
+@dataclass(frozen=True)
+class Speed:
+    prompt_tokens: int
+    new_tokens: int
+    batch_size: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    peak_memory_bytes: int
+
+
+def measure_speed(
+    engine: Engine, prompt_tokens: int | None, new_tokens: int | None, batch_size: int, repeats: int
+) -> Speed:
+    """Medians over `repeats` greedy generations from random prompts, after one to warm up."""
+    limits = engine.limits
+    prompt_tokens = prompt_tokens or min(128, max(1, limits.max_seq_len // 2))
+    new_tokens = new_tokens or min(64, max(1, limits.max_seq_len - prompt_tokens))
+    if prompt_tokens + new_tokens > limits.max_seq_len:
+        raise InputError(
+            f"{prompt_tokens} + {new_tokens} tokens are past the context of {limits.max_seq_len}"
+        )
+    if limits.batch_size("decode", batch_size) < batch_size:
+        raise InputError(f"to decode {batch_size} together, export with --bs-decode {batch_size}")
+    prompts = np.random.default_rng(0).integers(
+        0, limits.vocabulary_size, (batch_size, prompt_tokens)
+    )
+    generation = Generation(engine, Sampling(), new_tokens + 1, end_tokens=())
+    prefill_times, decode_times = [], []
+    for _ in track(range(repeats + 1), "Timing"):
+        start = time.perf_counter()
+        arrivals = [time.perf_counter() for _ in generation.run(prompts.tolist())]
+        prefill_times.append(arrivals[batch_size - 1] - start)
+        decode_times.append(arrivals[-1] - arrivals[batch_size - 1])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return Speed(
+        prompt_tokens,
+        new_tokens,
+        batch_size,
+        batch_size * prompt_tokens / statistics.median(prefill_times[1:]),
+        batch_size * new_tokens / statistics.median(decode_times[1:]),
+        peak if sys.platform == "darwin" else peak * 1024,
+    )

@@ -1,0 +1,50 @@
+"""The local comparison: eager takes each step from the compiled code's own input."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sharktank_like.models.step import Tap
+from sharktank_like.ops.paging import Batch, LayerCache
+from sharktank_like.runtime.calls import PADDING_PAGE
+from sharktank_like.runtime.validation.report import Check, Findings
+from sharktank_like.runtime.validation.run_module import Observation
+from sharktank_like.runtime.validation.tolerances import cache_error, tolerance_for, worst_error
+from sharktank_like.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class LocalComparison:
+    findings: Findings
+    observation: Observation
+    entry: str
+    batch: Batch | None
+
+    def tap(self, stage: str, prefix: str = "") -> Tap:
+        """Checks each of eager's results, and hands it the compiled one to go on with."""
+
+        def compare(name: str, eager: torch.Tensor) -> torch.Tensor:
+            compiled = self.observation.tap(prefix + name)
+            if compiled is None:  # a step that only the reference has; the next tap shows it
+                return eager
+            if compiled.shape != eager.shape:
+                raise InputError(
+                    f"the reference is another model: its {prefix}{name} is {eager.shape[-1]} "
+                    f"wide, and the bundle's is {compiled.shape[-1]}"
+                )
+            self.check(stage, name, compiled, eager)
+            return compiled
+
+        return compare
+
+    def check(self, stage: str, name: str, compiled: torch.Tensor, eager: torch.Tensor) -> None:
+        live = ... if self.batch is None else self.batch.live(eager.shape[1])
+        error = worst_error(compiled[live], eager[live])
+        self.findings.add(Check(stage, name, self.entry, error, tolerance_for(eager.dtype)))
+
+    def check_cache(self, stage: str, layer: int, eager: LayerCache) -> None:
+        """`eager` is a cache of that one layer."""
+        width = eager.geometry.layer_elements
+        compiled = self.observation.results["cache"].load().narrow(1, layer * width, width)
+        error = cache_error(compiled[PADDING_PAGE + 1 :], eager.pages[PADDING_PAGE + 1 :])
+        self.findings.add(Check(stage, "cache", self.entry, error, tolerance_for(compiled.dtype)))

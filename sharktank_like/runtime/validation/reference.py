@@ -1,0 +1,30 @@
+"""Finds the dataset to validate a bundle against."""
+
+from sharktank_like.checkpoints.sources import Source, load
+from sharktank_like.export.bundle import DATASET, Bundle
+from sharktank_like.models.decoder import Model
+from sharktank_like.quantization.schemes import apply_scheme, is_quantized
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.reporting import notice
+
+_REMEDY = "name the reference with --dataset"
+
+
+def find_reference(bundle: Bundle, source: Source | None) -> Model:
+    """Never the bundle's own parameters: a fault in repacking them must show."""
+    origin = bundle.manifest.origin
+    if source is not None:
+        dataset = load(source)
+        if origin.quantization.scheme == "none" or is_quantized(dataset.root_theta):
+            return Model.of(dataset)
+        notice(f"the reference is quantized with {origin.quantization.scheme}, as the bundle was")
+        return Model.of(apply_scheme(dataset, origin.quantization))
+
+    source = origin.source or bundle.folder / DATASET
+    try:
+        dataset = load(source)
+    except InputError as error:
+        raise InputError(f"the bundle's source is not at hand ({error}); {_REMEDY}") from None
+    if dataset.fingerprint() != origin.fingerprint:
+        raise InputError(f"{source} has changed since the bundle was made from it; {_REMEDY}")
+    return Model.of(apply_scheme(dataset, origin.quantization))

@@ -1,0 +1,117 @@
+"""What validation found."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+END_TO_END = "end to end"
+_MOST_FAILED_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Check:
+    stage: str
+    """`embedding`, `blk.N`, `head` or `end to end`."""
+    result: str
+    entry: str
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def block(self) -> int | None:
+        return int(self.stage.removeprefix("blk.")) if self.stage.startswith("blk.") else None
+
+
+@dataclass(frozen=True)
+class Report:
+    checks: tuple[Check, ...]
+    """In the order of the model."""
+    caveats: tuple[str, ...] = ()
+
+    @property
+    def failures(self) -> list[Check]:
+        return [check for check in self.checks if not check.passed]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def first_divergent_block(self) -> int | None:
+        return next((check.block for check in self.failures if check.block is not None), None)
+
+    def verdict(self) -> str:
+        if self.passed:
+            return "Passed: the compiled module computes what eager torch does."
+        first = self.failures[0]
+        place = first.stage if first.block is None else f"block {first.block}"
+        return f"FAILED: the first to diverge is {place}, at {first.result} in {first.entry}."
+
+    def to_json(self) -> dict[str, Any]:
+        checks = [
+            asdict(check)
+            | {"error": check.error if math.isfinite(check.error) else None, "passed": check.passed}
+            for check in self.checks
+        ]
+        return {
+            "passed": self.passed,
+            "first_divergent_block": self.first_divergent_block,
+            "caveats": list(self.caveats),
+            "checks": checks,
+        }
+
+    def __str__(self) -> str:
+        rows = [("stage", "result", "entry", "error", "tolerance", "")]
+        for stage, check in self._rows():
+            figures = f"{check.error:.1e}", f"{check.tolerance:.1e}"
+            rows.append(
+                (stage, check.result, check.entry, *figures, "ok" if check.passed else "FAIL")
+            )
+        failed = [row for row in rows if row[-1] == "FAIL"]
+        left_out = failed[_MOST_FAILED_ROWS:]
+        rows = [row for row in rows if row not in left_out]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        more = [f"({len(left_out)} more failed)"] if left_out else []
+        return "\n".join([*lines, *more, *self.caveats, self.verdict()])
+
+    def _rows(self) -> Iterator[tuple[str, Check]]:
+        """Each result that failed. Of a stage or a run of blocks that passed, only the worst."""
+        failed_stages = {check.stage for check in self.failures}
+
+        def row_of(check: Check) -> object:
+            if check.stage == END_TO_END or check.stage in failed_stages:
+                return check.stage, check.result
+            return check.stage if check.block is None else "blocks"
+
+        shown = (
+            c
+            for c in self.checks
+            if c.stage == END_TO_END or c.passed != (c.stage in failed_stages)
+        )
+        for _, group in itertools.groupby(shown, row_of):
+            checks = list(group)
+            first, last = checks[0], checks[-1]
+            stage = first.stage if first.stage == last.stage else f"{first.stage}-{last.block}"
+            yield stage, max(checks, key=lambda check: check.error / check.tolerance)
+
+
+class Findings:
+    """Collects checks, and keeps the worst of each kind over all calls."""
+
+    def __init__(self) -> None:
+        self._worst: dict[tuple[str, str], dict[str, Check]] = {}
+
+    def add(self, check: Check) -> None:
+        by_entry = self._worst.setdefault((check.stage, check.result), {})
+        if check.entry not in by_entry or check.error > by_entry[check.entry].error:
+            by_entry[check.entry] = check
+
+    def report(self, *caveats: str) -> Report:
+        return Report(tuple(c for checks in self._worst.values() for c in checks.values()), caveats)

@@ -1,0 +1,79 @@
+"""Calls an entry through `iree-run-module`, with raw files, which carry every element type."""
+
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from sharktank_like.export.manifest import SCOPE, Port, Probe, Signature
+from sharktank_like.ops.tracing import ELEMENT_TYPES
+from sharktank_like.runtime.devices import Placement, runtime_tool
+from sharktank_like.support import irpa
+from sharktank_like.support.errors import InputError
+from sharktank_like.types.dtypes import parse_dtype
+from sharktank_like.types.planes import Plane, raw_bytes
+
+
+@dataclass(frozen=True)
+class ModuleRunner:
+    vmfb: Path
+    parameters: Path
+    placement: Placement
+    scratch: Path
+
+    def run(
+        self, entry: str, signature: Signature, arguments: Mapping[str, torch.Tensor]
+    ) -> dict[str, Plane]:
+        """The results by name. They stay in their files until they are needed."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        command = [
+            runtime_tool("iree-run-module"),
+            f"--module={self.vmfb.absolute()}",
+            f"--parameters={SCOPE}={self.parameters.absolute()}",
+            f"--device={self.placement.driver}",
+            *self.placement.flags,
+            f"--function={entry}",
+        ]
+        sizes: dict[int | str, int] = {}
+        for port in signature.arguments:
+            tensor = arguments[port.name]
+            sizes |= zip(port.shape, tensor.shape, strict=True)
+            (folder / f"{port.name}.bin").write_bytes(raw_bytes(tensor).data)
+            tensor_type = "x".join([*map(str, tensor.shape), ELEMENT_TYPES[tensor.dtype]])
+            command.append(f"--input={tensor_type}=@{port.name}.bin")
+        command += [f"--output=@{number}.bin" for number in range(len(signature.results))]
+
+        run = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        if run.returncode != 0:
+            reason = run.stderr.strip()[:600] or f"status {run.returncode}"
+            raise InputError(f"iree-run-module could not run {entry} of {self.vmfb}: {reason}")
+        return {
+            port.name: _result(folder / f"{number}.bin", port, sizes)
+            for number, port in enumerate(signature.results)
+        }
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What one call of a probe returned."""
+
+    probe: Probe
+    results: dict[str, Plane]
+
+    def tap(self, name: str) -> torch.Tensor | None:
+        place = self.probe.taps.get(name)
+        if place is None:
+            return None
+        result = self.results[self.probe.signature.results[place.result].name].load()
+        return result.narrow(-1, place.start, place.width)
+
+
+def _result(path: Path, port: Port, sizes: Mapping[int | str, int]) -> Plane:
+    shape = tuple(sizes[size] if isinstance(size, str) else size for size in port.shape)
+    dtype = parse_dtype(port.dtype)
+    return Plane(
+        shape, dtype, lambda: Plane.from_bytes(irpa.map_file(path), dtype, shape, port.name).load()
+    )

@@ -1,0 +1,31 @@
+"""How differences are measured, and how large they may be."""
+
+import math
+
+import torch
+
+F32_TOLERANCE = 1e-4
+"""Covers summing in another order. A correct step is typically a hundred times closer."""
+
+NOISE_MARGIN = 3
+"""Two correct runs whose roundings have drifted apart differ by about 1.4 noise floors."""
+
+
+def tolerance_for(dtype: torch.dtype) -> float:
+    """A 16-bit result may round the other way, even in the element that dominates its row."""
+    return max(F32_TOLERANCE, 1.5 * torch.finfo(dtype).eps)
+
+
+def worst_error(got: torch.Tensor, reference: torch.Tensor) -> float:
+    """The largest ‖got - reference‖ / ‖reference‖ of any row, so that no token hides another."""
+    got, reference = got.double(), reference.double()
+    difference = (got - reference).norm(dim=-1)
+    errors = (difference / reference.norm(dim=-1)).where(difference != 0, 0)
+    return errors.nan_to_num(math.inf, math.inf).max().item() if errors.numel() else 0.0
+
+
+def cache_error(got: torch.Tensor, reference: torch.Tensor) -> float:
+    """For caches that started as NaN: the same slots must have been written, with the same."""
+    if not got.isnan().equal(reference.isnan()):
+        return math.inf
+    return worst_error(got.nan_to_num(0), reference.nan_to_num(0))

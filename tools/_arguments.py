@@ -1,0 +1,94 @@
+"""Arguments that several commands share."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from sharktank_like.export.options import ExportOptions
+from sharktank_like.quantization.options import SCHEMES
+from sharktank_like.support.files import read_text
+from sharktank_like.tools._command import add_switch
+
+SOURCE_HELP = "a hub name, a Hugging Face folder, or a .gguf or .irpa file"
+MODEL_HELP = f"a bundle, or {SOURCE_HELP}"
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def integers(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(item) for item in text.replace(",", " ").split())
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 1,4") from None
+
+
+def given(args: argparse.Namespace, *records: Any) -> dict[str, Any]:
+    """The arguments that are fields of these options records, leaving out those not given."""
+    names = (field.name for record in records for field in fields(record))
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def add_quantization(parser: argparse.ArgumentParser, default_scheme: str | None = None) -> None:
+    group = parser.add_argument_group("quantization")
+    schemes = "; ".join(f"{name}: {meaning}" for name, meaning in SCHEMES.items())
+    default = default_scheme or "fp8, or none for a source that is already quantized"
+    group.add_argument(
+        "--scheme", choices=SCHEMES, default=default_scheme, help=f"{schemes} (default: {default})"
+    )
+    group.add_argument(
+        "--exclude",
+        action="append",
+        metavar="PATTERN",
+        help="leave these layers alone, such as blk.0, ffn_down or 'attn_[qk]'; repeatable",
+    )
+    add_switch(group, "--quantize-head", "quantize the output head too, untying it if need be")
+
+
+def add_export(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("export")
+
+    def add(flag: str, kind: Any, metavar: str, description: str) -> None:
+        default = getattr(ExportOptions, flag[2:].replace("-", "_"))
+        default = ",".join(map(str, default)) if isinstance(default, tuple) else default
+        description += "" if default is None else f" (default: {default})"
+        group.add_argument(flag, type=kind, metavar=metavar, help=description)
+
+    add("--target", str, "NAME", "cpu for this machine, or another, such as cpu:znver4")
+    add("--max-seq-len", positive, "N", "the longest sequence (default: the model's context)")
+    add("--bs-prefill", integers, "N,N", "batch sizes for prefill")
+    add("--bs-decode", integers, "N,N", "batch sizes for decode")
+    add("--block-seq-stride", positive, "N", "tokens per page of the cache")
+    add("--device-block-count", positive, "N", "pages that config.json tells a server to allocate")
+    add("--activation-dtype", str, "TYPE", "float32, float16 or bfloat16")
+    add("--kv-cache-dtype", str, "TYPE", "float32, float16 or bfloat16")
+    add("--top-k", positive, "K", "return the K best logits and their indices, not all logits")
+    add_switch(group, "--skip-prefill", "leave out the prefill and score entries")
+    add_switch(group, "--skip-decode", "leave out the decode entries")
+
+
+def add_placement(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("running")
+    group.add_argument("--device", help="cpu (the default), or IREE's local-task or local-sync")
+    group.add_argument("--threads", type=positive, metavar="N", help="default: one per core")
+
+
+def add_prompts(parser: argparse.ArgumentParser, purpose: str, *, several: bool = False) -> None:
+    """Fills `args.prompt`: with a list if `several`. Read each with `prompt_of`."""
+    group = parser if several else parser.add_mutually_exclusive_group()
+    common: dict[str, Any] = {"dest": "prompt", "action": "append" if several else "store"}
+    group.add_argument("--prompt", metavar="TEXT", help=purpose, **common)
+    group.add_argument(
+        "--prompt-file", type=Path, metavar="FILE", help="the same, from a file", **common
+    )
+    group.add_argument(
+        "--tokens", type=integers, metavar="N,N", help="the same, as token ids", **common
+    )
+
+
+def prompt_of(argument: Any) -> Any:
+    return read_text(argument) if isinstance(argument, Path) else argument

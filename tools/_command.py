@@ -1,0 +1,78 @@
+"""What every command does around its own work: parsing, logging and the exit status."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sharktank_like.support.errors import InputError, ValidationError
+from sharktank_like.support.reporting import logger
+
+VALIDATION_FAILED, BAD_INPUT = 1, 2
+
+
+@dataclass(frozen=True)
+class Command:
+    """Call it as `main`. `run` imports what it needs, so that `--help` stays quick."""
+
+    description: str | None
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], None]
+    takes_compiler_flags: bool = False
+
+    def __call__(self, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+        args = self._parse(list(sys.argv[1:] if argv is None else argv), prog)
+        handler, level = logging.StreamHandler(), logger.level
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        try:
+            self.run(args)
+            sys.stdout.flush()
+        except ValidationError as error:
+            show(args, error.report.to_json(), str(error.report))
+            return _fail(str(error), VALIDATION_FAILED)
+        except BrokenPipeError:
+            os.dup2(
+                os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+            )  # for Python's last flush
+            return 128 + signal.SIGPIPE
+        except (InputError, OSError) as error:
+            return _fail(f"error: {error}", BAD_INPUT)
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+        return 0
+
+    def _parse(self, argv: list[str], prog: str | None) -> argparse.Namespace:
+        parser = argparse.ArgumentParser(
+            prog=prog, description=self.description, allow_abbrev=False
+        )
+        self.add_arguments(parser)
+        add_switch(parser, "--json", "print the result as JSON")
+        if not self.takes_compiler_flags:
+            return parser.parse_args(argv)
+        parser.epilog = "Flags after -- go to iree-compile, and win over ours."
+        cut = argv.index("--") if "--" in argv else len(argv)
+        return parser.parse_args(argv[:cut], argparse.Namespace(compiler_flags=argv[cut + 1 :]))
+
+
+def add_switch(parser: "argparse._ActionsContainer", flag: str, description: str) -> None:
+    parser.add_argument(
+        flag, action=argparse.BooleanOptionalAction, default=False, help=description
+    )
+
+
+def show(args: argparse.Namespace, record: object, text: str) -> None:
+    print(json.dumps(record, indent=2) if args.json else text)
+
+
+def _fail(message: str, status: int) -> int:
+    sys.stdout.flush()
+    print(message, file=sys.stderr)
+    return status

@@ -1,0 +1,44 @@
+"""Quantize, export, compile and validate a model, and print a sample completion."""
+
+import argparse
+
+from sharktank_like.export.options import ExportOptions
+from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.runtime.devices import Placement
+from sharktank_like.tools import _arguments as arguments
+from sharktank_like.tools._command import Command, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=arguments.SOURCE_HELP)
+    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the bundle to write")
+    arguments.add_prompts(parser, "what to validate on and complete")
+    arguments.add_quantization(parser)
+    arguments.add_export(parser)
+    arguments.add_placement(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from sharktank_like.runtime.building import build
+    from sharktank_like.runtime.samples import sample_completion
+
+    prompt = arguments.prompt_of(args.prompt)
+    options = arguments.given(args, QuantizeOptions, ExportOptions, Placement)
+    report = build(
+        args.source, args.output, prompt=prompt, compiler_flags=args.compiler_flags, **options
+    )
+    sample = sample_completion(args.output, prompt, Placement(args.device, args.threads))
+    lines = [
+        str(report),
+        "",
+        *([str(sample), ""] if sample else []),
+        f"The bundle is in {args.output}",
+    ]
+    record = {**report.to_json(), "bundle": args.output, "sample": sample and vars(sample)}
+    show(args, record, "\n".join(lines))
+
+
+main = Command(__doc__, add_arguments, run, takes_compiler_flags=True)
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,64 @@
+"""Export a model as a bundle: MLIR with a paged KV cache, and its parameters."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from sharktank_like.export.bundle import CONFIG, MLIR, PARAMETERS
+from sharktank_like.export.options import ExportOptions
+from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import refuse_overwriting, replacing
+from sharktank_like.support.reporting import notice
+from sharktank_like.tools import _arguments as arguments
+from sharktank_like.tools._command import Command, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("source", metavar="SOURCE", nargs="?", help=arguments.SOURCE_HELP)
+    source.add_argument("--irpa-file", metavar="FILE", help="SOURCE, as sharktank names it")
+    source.add_argument("--gguf-file", metavar="FILE", help="SOURCE, as sharktank names it")
+    parser.add_argument("-o", "--output", metavar="DIR", help="the bundle to write")
+    parser.add_argument("--output-mlir", type=Path, metavar="FILE", help="also put the MLIR here")
+    parser.add_argument(
+        "--output-config", type=Path, metavar="FILE", help="also put config.json here"
+    )
+    arguments.add_quantization(parser, default_scheme="none")
+    arguments.add_export(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from sharktank_like.runtime.building import export
+
+    source = args.source or args.irpa_file or args.gguf_file
+    if not args.output and not args.output_mlir:
+        raise InputError("say where the bundle goes, with -o DIR")
+    output = args.output or args.output_mlir.with_suffix(".bundle")
+    copies = {
+        name: path
+        for name, path in ((MLIR, args.output_mlir), (CONFIG, args.output_config))
+        if path
+    }
+    for path in copies.values():
+        refuse_overwriting(source, path)
+    quantization = QuantizeOptions(**arguments.given(args, QuantizeOptions))
+    bundle = export(
+        source, output, quantization, ExportOptions(**arguments.given(args, ExportOptions))
+    )
+    for name, path in copies.items():
+        with replacing(path) as temporary:
+            shutil.copyfile(bundle.folder / name, temporary)
+    if args.output_mlir:
+        notice(
+            f"this MLIR takes its parameters from {bundle.folder / PARAMETERS}, not from the source"
+        )
+    entries = list(bundle.manifest.entries)
+    text = f"Exported {', '.join(entries)} for {bundle.manifest.options.target} to {output}"
+    show(args, {"bundle": str(output), "entries": entries}, text)
+
+
+main = Command(__doc__, add_arguments, run)
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,56 @@
+"""Continue a prompt. A bundle runs compiled, and a source runs in eager torch."""
+
+import argparse
+
+from sharktank_like.runtime.llm import DEFAULT_NEW_TOKENS, LLM
+from sharktank_like.runtime.sampling import Sampling
+from sharktank_like.support.errors import InputError
+from sharktank_like.tools import _arguments as arguments
+from sharktank_like.tools._command import Command, add_switch, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="DIR-or-SOURCE", help=arguments.MODEL_HELP)
+    arguments.add_prompts(parser, "the text to continue; repeat it for a batch", several=True)
+    add_switch(parser, "--chat", "send the prompt as a user's message, in the model's template")
+    parser.add_argument(
+        "--max-new-tokens",
+        type=int,
+        default=DEFAULT_NEW_TOKENS,
+        metavar="N",
+        help="default: %(default)s",
+    )
+    add_switch(parser, "--ignore-eos", "go on past the end token")
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
+    group.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    group.add_argument("--top-p", type=float, metavar="P", help="sample among those that make up P")
+    group.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    arguments.add_placement(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.prompt:
+        raise InputError("give a prompt, with --prompt, --prompt-file or --tokens")
+    prompts = [arguments.prompt_of(prompt) for prompt in args.prompt]
+    options = arguments.given(args, Sampling)
+    options |= {
+        "chat": args.chat,
+        "max_new_tokens": args.max_new_tokens,
+        "ignore_eos": args.ignore_eos,
+    }
+    llm = LLM(args.model, device=args.device, threads=args.threads)
+    if len(prompts) == 1 and not args.json:
+        for piece in llm.stream(prompts[0], **options):
+            print(piece, end="" if isinstance(piece, str) else " ", flush=True)
+        print()
+        return
+    completions = llm.generate(prompts, **options)
+    text = "\n".join(f"[{number}] {completion}" for number, completion in enumerate(completions, 1))
+    show(args, {"prompts": prompts, "completions": completions}, text)
+
+
+main = Command(__doc__, add_arguments, run)
+
+if __name__ == "__main__":
+    raise SystemExit(main())

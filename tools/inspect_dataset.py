@@ -1,0 +1,72 @@
+"""Show a model's tensors and quantizers, or a bundle's entries and kernels."""
+
+import argparse
+
+from sharktank_like.export.bundle import PARAMETERS, Bundle, is_bundle
+from sharktank_like.export.manifest import Port
+from sharktank_like.support import records
+from sharktank_like.support.reporting import format_bytes
+from sharktank_like.tools import _arguments as arguments
+from sharktank_like.tools._command import Command, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="DIR-or-SOURCE", help=arguments.MODEL_HELP)
+
+
+def run(args: argparse.Namespace) -> None:
+    if is_bundle(args.model):
+        bundle = Bundle(args.model)
+        show(args, records.to_json(bundle.manifest), _describe_bundle(bundle))
+        return
+
+    from sharktank_like.checkpoints.sources import load
+
+    dataset = load(args.model)
+    leaves = dataset.root_theta.flatten()
+    record = {
+        "config": dataset.properties.get("config"),
+        "bytes": dataset.nbytes,
+        "leaves": {
+            n: {"format": leaf.describe(), "bytes": leaf.nbytes} for n, leaf in leaves.items()
+        },
+    }
+    tokenizer = "with" if dataset.properties.get("tokenizer") else "without"
+    summary = f"{len(leaves)} leaves, {format_bytes(dataset.nbytes)}, {tokenizer} a tokenizer"
+    show(args, record, f"{dataset.root_theta}\n\n{summary}")
+
+
+def _describe_bundle(bundle: Bundle) -> str:
+    manifest = bundle.manifest
+    origin, options, compilation = manifest.origin, manifest.options, manifest.compilation
+    size = format_bytes((bundle.folder / PARAMETERS).stat().st_size)
+    lines = [
+        f"source      {origin.source or 'the dataset in the bundle'}",
+        f"scheme      {origin.quantization.scheme}",
+        f"target      {options.target}, "
+        + (f"compiled by IREE {compilation.iree_version}" if compilation else "not compiled"),
+        f"types       {options.activation_dtype} activations, {options.kv_cache_dtype} cache",
+        f"context     {manifest.max_seq_len} tokens, in pages of {options.block_seq_stride}",
+        f"parameters  {len(manifest.parameters)}, {size}",
+        "entries",
+    ]
+    for name, entry in manifest.entries.items():
+        lines.append(
+            f"  {name}({_describe_ports(entry.arguments)}) -> {_describe_ports(entry.results)}"
+        )
+    lines.append("kernels")
+    for choice in manifest.kernels:
+        lines.append(f"  {choice.op:16} {choice.kernel:24} {', '.join(choice.entries)}")
+        lines += [f"    {name}" for name in choice.weights]
+        lines += [f"    slow: {choice.drawback}"] if choice.drawback else []
+    return "\n".join(lines)
+
+
+def _describe_ports(ports: tuple[Port, ...]) -> str:
+    return ", ".join(f"{port.name}[{', '.join(map(str, port.shape))}]" for port in ports)
+
+
+main = Command(__doc__, add_arguments, run)
+
+if __name__ == "__main__":
+    raise SystemExit(main())

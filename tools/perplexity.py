@@ -1,0 +1,52 @@
+"""Measure perplexity on a text, and the distance from a baseline model."""
+
+import argparse
+from dataclasses import asdict
+
+from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.llm import open_engine
+from sharktank_like.runtime.perplexity import DEFAULT_WINDOW, measure_perplexity
+from sharktank_like.support.files import read_text
+from sharktank_like.tools import _arguments as arguments
+from sharktank_like.tools._command import Command, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="DIR-or-SOURCE", help=arguments.MODEL_HELP)
+    parser.add_argument("--text", metavar="FILE", required=True, help="the text to score")
+    parser.add_argument(
+        "--baseline", metavar="SOURCE", help="adds KL divergence and top-1 agreement"
+    )
+    parser.add_argument(
+        "--window",
+        type=int,
+        metavar="N",
+        help=f"tokens scored together (default: {DEFAULT_WINDOW})",
+    )
+    parser.add_argument(
+        "--windows", type=arguments.positive, metavar="N", help="score only the first N"
+    )
+    arguments.add_placement(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    text = read_text(args.text)
+    engine = open_engine(args.model, Placement(args.device, args.threads))
+    baseline = (
+        open_engine(args.baseline, Placement(threads=args.threads)) if args.baseline else None
+    )
+    result = measure_perplexity(engine, text, baseline, args.window, args.windows)
+    lines = [f"perplexity       {result.perplexity:.3f} on {result.tokens} tokens"]
+    if baseline is not None:
+        lines += [
+            f"baseline's       {result.baseline_perplexity:.3f}",
+            f"KL divergence    {result.kl_divergence:.4f} nats",
+            f"top-1 agreement  {result.top1_agreement:.1%}",
+        ]
+    show(args, asdict(result), "\n".join(lines))
+
+
+main = Command(__doc__, add_arguments, run)
+
+if __name__ == "__main__":
+    raise SystemExit(main())
