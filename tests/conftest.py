@@ -1,0 +1,50 @@
+"""Compiling is slow, so the bundles here are shared. Tests copy one before they change it."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+
+from sharktank_like.tools import cli
+from tests.helpers import compiled, write_llama
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("llama"), torch.float16, tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def fp8_bundle(llama, tmp_path_factory):
+    return compiled(llama, tmp_path_factory.mktemp("fp8"), "fp8")
+
+
+@pytest.fixture(scope="session")
+def float_bundle(llama, tmp_path_factory):
+    """Unquantized and with an f32 cache, so that rounding cannot blur an equality."""
+    sizes = {"bs_prefill": (1, 4), "bs_decode": (1, 4)}
+    return compiled(llama, tmp_path_factory.mktemp("float"), kv_cache_dtype="float32", **sizes)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `sharktank-like` in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = cli.main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return Outcome(status, *capsys.readouterr())
+
+    return run

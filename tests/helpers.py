@@ -1,0 +1,133 @@
+"""Tiny checkpoints written by transformers, and small things that many tests need."""
+
+import json
+import shutil
+
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+import sharktank_like as stl
+from sharktank_like.export.bundle import Bundle
+from sharktank_like.export.compiler import compile_bundle
+from sharktank_like.export.options import ExportOptions
+from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.runtime.building import export
+from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.validation.bundles import validate_bundle
+from sharktank_like.runtime.validation.reference import find_reference
+from sharktank_like.runtime.validation.scenario import choose_prompt
+
+FP8 = torch.float8_e4m3fn
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# No size is a multiple of a vector or a panel.
+TINY_LLAMA = {
+    "vocab_size": 301,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 160,
+    "attention_bias": True,
+    "mlp_bias": True,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+TEXT = "It was the best of times, it was the worst of times; 1859 déjà vu, 你好. "
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ bos_token }}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ bos_token }}assistant:{% endif %}"
+)
+
+
+def error(got, reference):
+    got, reference = torch.as_tensor(got).double(), torch.as_tensor(reference).double()
+    assert got.shape == reference.shape
+    return ((got - reference).norm() / reference.norm()).item()
+
+
+def random_tokens(count, seed=0, vocabulary=97):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, vocabulary, (count,), generator=generator).tolist()
+
+
+def randomize(model):
+    """transformers starts biases at 0, norms at 1 and weights so small that faults would hide."""
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.dim() > 1:
+            parameter.data.normal_(0, parameter.shape[-1] ** -0.5)
+        else:
+            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+    return model.eval()
+
+
+def write_llama(folder, dtype=torch.float32, shard_size="1GB", tokenizer=False, **changes):
+    config = transformers.LlamaConfig(**(TINY_LLAMA | changes))
+    model = randomize(transformers.LlamaForCausalLM(config))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    if tokenizer:
+        write_tokenizer(folder, config.vocab_size)
+    return folder
+
+
+def write_tokenizer(folder, size):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    to_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    digits = tokenizers.pre_tokenizers.Digits(individual_digits=True)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([digits, to_bytes])
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=to_bytes.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([TEXT, "the quick brown fox jumps over a lazy dog"], trainer)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+
+
+def reference_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def reference_logits(folder, tokens):
+    return reference_model(folder)(torch.tensor([tokens])).logits[0]
+
+
+def edited_copy(folder, destination, config=None, tensors=None):
+    """`config` updates config.json, and `tensors` is a function that changes the state dict."""
+    shutil.copytree(folder, destination)
+    if config:
+        path = destination / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    if tensors:
+        state = safetensors.torch.load_file(folder / "model.safetensors")
+        tensors(state)
+        safetensors.torch.save_file(state, destination / "model.safetensors")
+    return destination
+
+
+def with_leaves(dataset, leaves):
+    return stl.Dataset(dataset.properties, stl.Theta(dataset.root_theta.flatten() | leaves))
+
+
+def exported(source, folder, scheme="none", **options):
+    return export(source, folder, QuantizeOptions(scheme), ExportOptions(**options))
+
+
+def compiled(source, folder, scheme="none", **options):
+    compile_bundle(exported(source, folder, scheme, **options))
+    return folder
+
+
+def validate(folder, reference=None, prompt=None):
+    bundle = Bundle(folder)
+    model, tokens = find_reference(bundle, reference), choose_prompt(bundle, prompt)
+    return validate_bundle(bundle, model, tokens, Placement())

@@ -1,0 +1,30 @@
+"""The examples in the docs run, on a tiny model in place of the real one."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import SMOLLM
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def test_the_python_page(llama, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(examples(ROOT / "docs/python.md")).replace(SMOLLM, str(llama))
+    exec(code, {"__name__": __name__})
+    assert (tmp_path / "attention" / "layer.mlir").exists()
+    # The root, blk, 3 blocks, 7 norms and the embedding: one notice from LLM, one from build.
+    assert caplog.text.count("13 q_input quantizers are not on linear layers") == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []

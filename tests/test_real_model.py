@@ -1,0 +1,31 @@
+"""SmolLM2-135M-Instruct, from the hub."""
+
+import pytest
+import transformers
+
+import sharktank_like as stl
+from benchmarks.write_gguf import write_gguf
+from sharktank_like.checkpoints.hub import download
+from sharktank_like.models.decoder import Model
+from tests.helpers import SMOLLM, TEXT, error, reference_logits, validate
+
+pytestmark = pytest.mark.slow
+
+
+def test_eager_logits_match_transformers():
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM).encode(TEXT * 20)
+    assert error(stl.LLM(SMOLLM).logits(tokens), reference_logits(SMOLLM, tokens)) < 1e-4
+
+
+def test_its_gguf_has_the_same_tokenizer(tmp_path):
+    write_gguf(download(SMOLLM), tmp_path / "m.gguf")
+    text = TEXT + "def f(x):\n\t\treturn x**2   # I'll pay $12,345.67 🙂<|im_end|>\n\n"
+    expected = transformers.AutoTokenizer.from_pretrained(SMOLLM).encode(text)
+    assert Model.of(stl.load(tmp_path / "m.gguf")).tokenizer.encode(text) == expected
+
+
+def test_the_demo(tmp_path, command):
+    outcome = command("build", SMOLLM, "-o", tmp_path / "out")
+    assert outcome.status == 0
+    assert "Paris" in outcome.out
+    assert validate(tmp_path / "out", prompt="\n" * 3 + TEXT * 10).passed
