@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from sharktank_like import ops
+from sharktank_like.models.cache import cache_code_type
 from sharktank_like.models.layers import Block, Norm
 from sharktank_like.models.linear import Projection, apply_fused
 from sharktank_like.models.nodes import LinearNode, Node, NormNode, TableNode, checked
@@ -12,8 +13,10 @@ from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.flags import float_type_name
 from sharktank_like.support.tokenizer import Tokenizer
 from sharktank_like.types.dataset import Dataset
+from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.theta import Theta
 
 
@@ -34,9 +37,10 @@ class Decoder:
     def embed(
         self, tokens: torch.Tensor, theta: Theta, step: Step, dtype: torch.dtype
     ) -> torch.Tensor:
-        return step.tap(
-            "token_embd", ops.embedding(tokens, theta.tensor("token_embd.weight"), dtype)
-        )
+        x = ops.embedding(tokens, theta.tensor("token_embd.weight"), dtype, step.first_token)
+        if step.all_reduce is not None:  # one rank has the token's row, and the others add zeros
+            x = step.all_reduce(ops.add, x)
+        return step.tap("token_embd", x)
 
     def run_blocks(
         self, x: torch.Tensor, theta: Theta, batch: Batch, pages: torch.Tensor, stride: int
@@ -97,6 +101,19 @@ class Model:
             None if tokenizer is None else records.from_json(Tokenizer, tokenizer, "tokenizer"),
             records.from_json(tuple[int, ...], properties.get("end_tokens", ()), "end_tokens"),
         )
+
+    def cache_dtype(self, asked: str | None, default: str) -> str:
+        """The name of the cache's type. Quantizers in the dataset leave no choice."""
+        codes = cache_code_type(
+            self.theta("blk", index) for index in range(len(self.decoder.blocks))
+        )
+        if codes is None:
+            return float_type_name("kv_cache_dtype", asked or default)
+        if asked not in (None, dtype_name(codes)):
+            raise InputError(
+                f"this dataset's cache is {dtype_name(codes)}, so it cannot be {asked}"
+            )
+        return dtype_name(codes)
 
     def to_dataset(self) -> Dataset:
         properties = {

@@ -6,12 +6,13 @@ A layer is its own config: a frozen record with no weights, called as `layer(x, 
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from sharktank_like import ops
-from sharktank_like.models.linear import project
+from sharktank_like.models.cache import cache_quantizers
+from sharktank_like.models.linear import project, project_and_sum
 from sharktank_like.models.nodes import LinearNode, Node, NormNode
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import PageGeometry
@@ -67,20 +68,21 @@ class Attention:
 
     def __call__(self, x: torch.Tensor, theta: Theta, step: Step) -> torch.Tensor:
         batch, cache = step.paging()
+        cache = replace(cache, quantizers=cache_quantizers(theta))
         q, k, v = project(x, theta, step, "attn_q", "attn_k", "attn_v")
         frequencies = self.rotary.frequencies(self.head_dim)
         q = step.tap("rotary_q", ops.rotary(q, batch, frequencies))
         k = step.tap("rotary_k", ops.rotary(k, batch, frequencies))
         ops.cache_write(k, v, cache, batch)
         attended = step.tap("attention", ops.paged_attention(q, cache, batch, self.head_dim**-0.5))
-        return project(attended, theta, step, "attn_output")[0]
+        return project_and_sum(attended, theta, step, "attn_output")
 
     def nodes(self, width: int) -> dict[str, Node]:
         queries, keys = self.head_count * self.head_dim, self.kv_head_count * self.head_dim
         return {
             "attn_q": LinearNode(queries, width),
-            "attn_k": LinearNode(keys, width),
-            "attn_v": LinearNode(keys, width),
+            "attn_k": LinearNode(keys, width, cached_heads=self.kv_head_count),
+            "attn_v": LinearNode(keys, width, cached_heads=self.kv_head_count),
             "attn_output": LinearNode(width, queries),
         }
 
@@ -96,7 +98,7 @@ class FeedForward:
     def __call__(self, x: torch.Tensor, theta: Theta, step: Step) -> torch.Tensor:
         gate, up = project(x, theta, step, "ffn_gate", "ffn_up")
         hidden = step.tap("ffn_hidden", ops.gate(gate, up, self.activation))
-        return project(hidden, theta, step, "ffn_down")[0]
+        return project_and_sum(hidden, theta, step, "ffn_down")
 
     def nodes(self, width: int) -> dict[str, Node]:
         return {

@@ -47,15 +47,35 @@ def project(x: torch.Tensor, theta: Theta, step: Step, *names: str) -> list[torc
     return [y for group in groups for y in apply_fused(x, group, step)]
 
 
+def project_and_sum(x: torch.Tensor, theta: Theta, step: Step, name: str) -> torch.Tensor:
+    """For a node whose input is split between the ranks, if there are several.
+
+    The scale of the input is taken across all of them, and their results are added in f32, so the
+    number of ranks does not change the mathematics.
+    """
+    node = Projection.at(theta, name)
+    if step.all_reduce is None:
+        return apply_fused(x, [node], step)[0]
+    x, amax = _premultiplied(x, node, step), None
+    if isinstance(node.quantizer, DynamicScaledQuantizer):
+        own = ops.token_amax(x) if node.quantizer.per == "token" else ops.amax(x, step.batch)
+        amax = step.all_reduce(ops.maximum, own)
+    (part,) = ops.fused_linear(x, [node.weight], [node.bias], node.quantizer, amax, torch.float32)
+    return step.tap(name, ops.convert(step.all_reduce(ops.add, part), x.dtype))
+
+
 def apply_fused(
     x: torch.Tensor, group: Sequence[Projection], step: Step, dtype: torch.dtype | None = None
 ) -> list[torch.Tensor]:
-    first = group[0]
-    if first.premultiplier is not None:
-        x = step.tap(f"{first.name}.premul_input", ops.scale_channels(x, first.premultiplier))
-    quantizer, amax = first.quantizer, None
+    x, quantizer, amax = _premultiplied(x, group[0], step), group[0].quantizer, None
     if isinstance(quantizer, DynamicScaledQuantizer) and quantizer.per == "tensor":
         amax = ops.amax(x, step.batch)
     weights, biases = [node.weight for node in group], [node.bias for node in group]
     results = ops.fused_linear(x, weights, biases, quantizer, amax, dtype)
     return [step.tap(node.name, y) for node, y in zip(group, results, strict=True)]
+
+
+def _premultiplied(x: torch.Tensor, node: Projection, step: Step) -> torch.Tensor:
+    if node.premultiplier is None:
+        return x
+    return step.tap(f"{node.name}.premul_input", ops.scale_channels(x, node.premultiplier))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sharktank_like.support.errors import raise_problems
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.planes import Shape
-from sharktank_like.types.quantizers import Quantizer
+from sharktank_like.types.quantizers import Quantizer, StaticScaledQuantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
@@ -17,6 +17,8 @@ class Slot:
 
     shape: Shape | None
     required: bool = False
+    cached_heads: int = 0
+    """For a quantizer of the cache, which must be static, and may have a scale per head."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class LinearNode:
     outputs: int
     inputs: int
     may_be_tied: bool = False
+    cached_heads: int = 0
+    """How many heads of its output go into the KV cache."""
 
     def slots(self) -> dict[str, Slot]:
         return {
@@ -31,6 +35,9 @@ class LinearNode:
             "bias": Slot((self.outputs,)),
             "premul_input": Slot((self.inputs,)),
             "q_input": Slot(None),
+            **(
+                {"q_cache": Slot(None, cached_heads=self.cached_heads)} if self.cached_heads else {}
+            ),
         }
 
 
@@ -79,8 +86,13 @@ def find_problems(
             if slot.required:
                 yield f"{label} is missing"
         elif slot.shape is None:
-            if not isinstance(leaf, Quantizer):
-                yield f"{label} should be a quantizer"
+            if not isinstance(leaf, StaticScaledQuantizer if slot.cached_heads else Quantizer):
+                yield f"{label} should be a {'static ' * bool(slot.cached_heads)}quantizer"
+            elif isinstance(leaf, StaticScaledQuantizer) and leaf.scale_count not in (
+                1,
+                slot.cached_heads,
+            ):
+                yield f"{label} has {leaf.scale_count} scales; only the cache may have one per head"
         elif not isinstance(leaf, InferenceTensor):
             yield f"{label} should be a tensor"
         elif leaf.shape != slot.shape:

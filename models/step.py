@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from sharktank_like.ops.paging import Batch, LayerCache
+from sharktank_like.ops.registry import Op
 
 Tap = Callable[[str, torch.Tensor], torch.Tensor]
+AllReduce = Callable[[Op[..., torch.Tensor], torch.Tensor], torch.Tensor]
 
 
 def _pass_through(name: str, value: torch.Tensor) -> torch.Tensor:
@@ -24,6 +26,10 @@ class Step:
     Export uses it to expose these results, and validation to put the compiled ones in their place.
     There is at most one quantizer between two taps, and it comes right after the first.
     """
+    all_reduce: AllReduce | None = None
+    """Combines all ranks' parts with `ops.add` or `ops.maximum`. None on one device."""
+    first_token: int = 0
+    """Where this rank's share of the vocabulary begins."""
 
     def paging(self) -> tuple[Batch, LayerCache]:
         assert self.batch is not None and self.cache is not None, "attention needs a cache"

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.ops.registry import Op
+from sharktank_like.types.quantizers import encode
 
 
 @Op
@@ -27,8 +28,19 @@ def cache_write(k: torch.Tensor, v: torch.Tensor, cache: LayerCache, batch: Batc
     positions = batch.start_positions[rows] + tokens
     pages = batch.page_ids[rows, positions // cache.geometry.stride]
     slots = positions % cache.geometry.stride
-    for stored, new in zip(cache.keys_and_values(), (k, v), strict=True):
-        stored[pages, slots] = new[rows, tokens].unflatten(-1, stored.shape[2:]).to(stored.dtype)
+    for part, stored in enumerate(cache.keys_and_values()):
+        new = (k, v)[part][rows, tokens]
+        if cache.quantizers:
+            new = encode(new, cache.quantizers[part].scale_of(new), stored.dtype)
+        stored[pages, slots] = new.unflatten(-1, stored.shape[2:]).to(stored.dtype)
+
+
+def _read_cache(cache: LayerCache, pages: torch.Tensor, length: int) -> list[torch.Tensor]:
+    """One sequence's keys and values, each f32 [length, kv heads, head_dim]."""
+    parts = [part[pages].flatten(0, 1)[:length].float() for part in cache.keys_and_values()]
+    for part, quantizer in zip(parts, cache.quantizers, strict=False):
+        part *= quantizer.scale.to(part.device).reshape(-1, 1)
+    return parts
 
 
 @Op
@@ -40,7 +52,7 @@ def paged_attention(q: torch.Tensor, cache: LayerCache, batch: Batch, scale: flo
         if stop <= start:
             continue
         pages = batch.page_ids[row, : -(-stop // cache.geometry.stride)]
-        keys, values = (part[pages].flatten(0, 1)[:stop] for part in cache.keys_and_values())
+        keys, values = _read_cache(cache, pages, stop)
         queries = q[row, : stop - start].unflatten(-1, (-1, cache.geometry.head_dim))
         positions = torch.arange(stop, device=q.device)
         queries, keys, values = (x.float().transpose(0, 1)[None] for x in (queries, keys, values))

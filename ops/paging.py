@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from sharktank_like.types.quantizers import StaticScaledQuantizer
+
 Array: TypeAlias = Any
 """A torch tensor, or while tracing, a symbol."""
 
@@ -63,6 +65,8 @@ class LayerCache:
     """[pages, page_elements]: the whole cache."""
     geometry: PageGeometry
     layer: int
+    quantizers: tuple[StaticScaledQuantizer, ...] = ()
+    """For keys and for values, if the cache holds codes."""
 
     def keys_and_values(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Two views, each [pages, stride, kv heads, head_dim]."""

@@ -11,8 +11,14 @@ from sharktank_like.types.tensors import InferenceTensor
 
 
 @Op
-def embedding(tokens: torch.Tensor, table: InferenceTensor, dtype: torch.dtype) -> torch.Tensor:
-    return table.decode_rows(tokens.flatten()).to(dtype).unflatten(0, tokens.shape)
+def embedding(
+    tokens: torch.Tensor, table: InferenceTensor, dtype: torch.dtype, first_token: int = 0
+) -> torch.Tensor:
+    """`table` has the rows from `first_token` on. Any other token gets zeros."""
+    rows = tokens.flatten() - first_token
+    present = rows.clamp(0, table.shape[0] - 1)
+    values = table.decode_rows(present).to(dtype).where((rows == present)[:, None], 0)
+    return values.unflatten(0, tokens.shape)
 
 
 @Op
@@ -22,6 +28,12 @@ def amax(x: torch.Tensor, batch: Batch | None = None) -> torch.Tensor:
     if batch is not None:
         largest = largest.where(batch.live(x.shape[1]), 0)
     return largest.amax().reshape(1)
+
+
+@Op
+def token_amax(x: torch.Tensor) -> torch.Tensor:
+    """The largest magnitude in each token, as f32 of shape [..., 1]."""
+    return x.abs().amax(-1, keepdim=True).float()
 
 
 @Op

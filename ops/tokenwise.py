@@ -1,7 +1,7 @@
 """Ops that treat each token by itself. They compute in f32 and round to their input's type."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -24,6 +24,22 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 @Op
 def add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return (x.float() + y.float()).to(x.dtype)
+
+
+@Op
+def maximum(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.maximum(x, y)
+
+
+@Op
+def convert(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype)
+
+
+@Op
+def concatenate(x: torch.Tensor, others: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Along the last axis."""
+    return torch.cat([x, *others], -1)
 
 
 @Op

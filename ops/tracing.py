@@ -20,6 +20,9 @@ ELEMENT_TYPES = {
     torch.float32: "f32",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "i8",  # IREE casts fp8 wrongly or not at all, so kernels handle the bits
+    torch.float8_e4m3fnuz: "i8",
+    torch.float8_e5m2: "i8",
     torch.int8: "i8",
     torch.uint8: "i8",
     torch.int32: "i32",
@@ -158,6 +161,9 @@ class Trace(Code):
 
     def f32_parameter(self, tensor: InferenceTensor) -> Symbol:
         return self.parameter("f32", decoded, tensor)
+
+    def scale_parameter(self, quantizer: Leaf) -> Symbol:
+        return self.parameter("scale", lambda leaf: leaf.planes["scale"], quantizer)
 
     def flush(self) -> None:
         dispatch, self.open_dispatch = self.open_dispatch, None

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from sharktank_like.support.errors import InputError as InputError
     from sharktank_like.support.errors import ValidationError as ValidationError
     from sharktank_like.types.dataset import Dataset as Dataset
+    from sharktank_like.types.planar import PlanarQuantizedTensor as PlanarQuantizedTensor
     from sharktank_like.types.quantizers import DynamicScaledQuantizer as DynamicScaledQuantizer
     from sharktank_like.types.quantizers import StaticScaledQuantizer as StaticScaledQuantizer
-    from sharktank_like.types.tensors import PlanarQuantizedTensor as PlanarQuantizedTensor
     from sharktank_like.types.tensors import PrimitiveTensor as PrimitiveTensor
     from sharktank_like.types.theta import Theta as Theta
 
@@ -27,7 +27,7 @@ _HOMES = {
     "DynamicScaledQuantizer": "types.quantizers",
     "InputError": "support.errors",
     "LLM": "runtime.llm",
-    "PlanarQuantizedTensor": "types.tensors",
+    "PlanarQuantizedTensor": "types.planar",
     "PrimitiveTensor": "types.tensors",
     "StaticScaledQuantizer": "types.quantizers",
     "Theta": "types.theta",

@@ -55,7 +55,6 @@ def test_nested_and_dotted_names_make_the_same_tree():
         (lambda _: stl.Theta({"a": 3}), "a is a int"),
         (lambda _: stl.DynamicScaledQuantizer(dtype=torch.float16), "one of float8_e4m3fn"),
         (lambda _: stl.StaticScaledQuantizer(scale=0, dtype=FP8), "positive and finite"),
-        (lambda _: stl.StaticScaledQuantizer(scale=torch.ones(3), dtype=FP8), "one number"),
     ],
 )
 def test_misuse_is_named(dataset, misuse, message):

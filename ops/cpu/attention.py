@@ -7,14 +7,16 @@ import numpy as np
 
 from sharktank_like import ops
 from sharktank_like.ops.cpu.dispatch import Dispatch, per_row, per_workgroup, register_tile
-from sharktank_like.ops.cpu.memory import Memory
+from sharktank_like.ops.cpu.memory import SHRINKAGE, Memory
 from sharktank_like.ops.cpu.paging import Sequence, head_in_page, locate
-from sharktank_like.ops.mlir import Value
+from sharktank_like.ops.cpu.rounding import nearest_code
+from sharktank_like.ops.mlir import Operand, Value
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.ops.tracing import Symbol, Trace
 
 _TURN_HIGH = float(np.float32(math.tau))
 _TURN_LOW = math.tau - _TURN_HIGH
+_KEYS, _VALUES = 0, 1
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -48,9 +50,28 @@ def cache_write(trace: Trace, k: Symbol, v: Symbol, cache: LayerCache, batch: Ba
                 keys, values = head_in_page(code, code.update(cache.pages), cache, page, head)
                 key, value = (code.read(new).row(row) + head * shape.head_dim for new in (k, v))
                 for channel in code.range(0, shape.head_dim):
-                    keys.store(channel * shape.stride + slot, key.load(channel))
+                    stored = _as_stored(code, key.load(channel), cache, _KEYS, head)
+                    keys.store(channel * shape.stride + slot, stored)
                 for first, lanes in code.chunks(shape.head_dim, code.lanes):
-                    values.store(slot * shape.head_dim + first, value.load(first, lanes))
+                    stored = _as_stored(code, value.load(first, lanes), cache, _VALUES, head)
+                    values.store(slot * shape.head_dim + first, stored)
+
+
+def _cache_scale(code: Dispatch, cache: LayerCache, part: int, head: Value) -> Value:
+    quantizer = cache.quantizers[part]
+    return code.read(code.trace.scale_parameter(quantizer)).load(head % quantizer.scale_count)
+
+
+def _as_stored(code: Dispatch, x: Value, cache: LayerCache, part: int, head: Value) -> Value:
+    if not cache.quantizers:
+        return x
+    return nearest_code(x / _cache_scale(code, cache, part, head), cache.pages.dtype)
+
+
+def _factor_on_reading(code: Dispatch, cache: LayerCache, part: int, head: Value) -> Operand:
+    if not cache.quantizers:
+        return 1
+    return _cache_scale(code, cache, part, head) * SHRINKAGE.get(cache.pages.dtype, 1)
 
 
 @ops.paged_attention.kernel("cpu")
@@ -69,6 +90,10 @@ def paged_attention(
         first_row = code.workgroup // (head_count // heads) * tokens
         first_head = code.workgroup % (head_count // heads) * heads
         sequence, first_position = locate(code, batch, q, first_row)
+        kv_head = first_head // (head_count // shape.kv_head_count)
+        key_factor, value_factor = (
+            _factor_on_reading(code, cache, part, kv_head) for part in (_KEYS, _VALUES)
+        )
         softmax = _RunningSoftmax(code, tokens * heads, cache)
 
         def query_in(tensor: Memory, query: Value) -> Memory:
@@ -76,14 +101,13 @@ def paged_attention(
             return row + (first_head + query % heads) * shape.head_dim
 
         for query in code.range(0, softmax.count):
-            softmax.begin(query, query_in(code.read(q), query), scale)
+            softmax.begin(query, query_in(code.read(q), query), key_factor * scale)
         visible = (first_position + tokens).at_most(sequence.length)
         visible = (first_position < sequence.length).select(visible, 0)
-        kv_head = first_head // (head_count // shape.kv_head_count)
         softmax.attend(sequence, kv_head, visible, lambda query: first_position + query // heads)
         for query in code.range(0, softmax.count):
             live = first_position + query // heads < sequence.length
-            softmax.finish(query, query_in(code.write(result), query), live)
+            softmax.finish(query, query_in(code.write(result), query), live, value_factor)
     return result
 
 
@@ -102,7 +126,7 @@ class _RunningSoftmax:
         self.weights, self.totals = code.stack(count, self.run), code.stack(count, self.run)
         self.largest, self.shrink = code.stack(count, 1), code.stack(count, 1)
 
-    def begin(self, query: Value, source: Memory, scale: float) -> None:
+    def begin(self, query: Value, source: Memory, scale: Operand) -> None:
         code = self.code
         for channel, lanes in code.chunks(self.dim, code.lanes):
             self.queries.row(query).store(channel, source.load(channel, lanes) * scale)
@@ -126,11 +150,11 @@ class _RunningSoftmax:
                 self._weigh(query, position_of(query).at_most(visible - 1) - first_key)
             self._add_values(values + slot * self.dim, (visible - first_key).at_most(self.run))
 
-    def finish(self, query: Value, output: Memory, live: Value) -> None:
+    def finish(self, query: Value, output: Memory, live: Value, scale: Operand) -> None:
         total = self.totals.row(query).load(0, self.run).reduce("add")
         for channel, lanes in self.code.chunks(self.dim, self.code.lanes):
             mean = self.weighted.row(query).load(channel, lanes) / total
-            output.store(channel, live.select(mean, 0))
+            output.store(channel, live.select(mean * scale, 0))
 
     def _score(self, keys: Memory) -> None:
         code = self.code

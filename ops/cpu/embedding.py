@@ -20,15 +20,17 @@ def _is_native(target: Target, table: InferenceTensor, **_: Any) -> bool:
 @ops.embedding.kernel("cpu", "decoded_to_f32", priority=-1, drawback=DECODED_AT_EXPORT)
 @ops.embedding.kernel("cpu", accepts=_is_native)
 def panel_embedding(
-    trace: Trace, tokens: Symbol, table: InferenceTensor, dtype: torch.dtype
+    trace: Trace, tokens: Symbol, table: InferenceTensor, dtype: torch.dtype, first_token: int
 ) -> Symbol:
     panels = panels_of(trace, [table])
     result = trace.new((*tokens.shape, panels.depth), dtype)
     with per_row(trace, "embedding", result) as (code, row):
-        token = code.read(tokens).load(row).at_least(0).at_most(table.shape[0] - 1)
+        wanted = code.read(tokens).load(row) - first_token
+        token = wanted.at_least(0).at_most(table.shape[0] - 1)
         codes = code.read(panels.codes, panels.dtype) + token // PANEL * (panels.depth * PANEL)
         scale = 1 if panels.scales is None else code.read(panels.scales).load(token)
         output = code.write(result).row(row)
         for k in code.range(0, panels.depth):
-            output.store(k, codes.load(k * PANEL + token % PANEL) * scale)
+            value = codes.load(k * PANEL + token % PANEL) * scale
+            output.store(k, token.equals(wanted).select(value, 0))
     return result

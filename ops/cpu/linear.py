@@ -12,7 +12,7 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.cpu.dispatch import Dispatch, per_workgroup
 from sharktank_like.ops.cpu.panels import PANEL, Panels, biases_of, is_native, panels_of
-from sharktank_like.ops.cpu.tokenwise import converted
+from sharktank_like.ops.cpu.tokenwise import convert
 from sharktank_like.ops.mlir import Size, Value
 from sharktank_like.ops.registry import Target
 from sharktank_like.ops.tracing import Symbol, Trace
@@ -53,7 +53,7 @@ def panel_linear(
     dtype: torch.dtype | None,
 ) -> list[Symbol]:
     rounded = x if quantizer is None else trace.apply(ops.quantize, x, quantizer, amax)
-    inputs = converted(trace, rounded, torch.float32)
+    inputs = convert(trace, rounded, torch.float32)
     panels = panels_of(trace, weights)
     output = trace.new((*x.shape[:-1], panels.starts[-1]), torch.float32)
     product = _Product(inputs, panels, biases_of(trace, panels, biases), output)
@@ -61,7 +61,7 @@ def panel_linear(
         product.decode(trace, x.fixed_rows)
     else:
         product.prefill(trace, x.count_rows())
-    output = converted(trace, output, dtype or x.dtype)
+    output = convert(trace, output, dtype or x.dtype)
     return [output.narrow(at, w.shape[0]) for at, w in zip(panels.starts, weights, strict=False)]
 
 

@@ -5,26 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from sharktank_like.ops.mlir import Code, Size, Value, type_of
-
-_STORED_AS = {  # IREE's casts of fp8 are wrong on CPU, so we do them on the bits; bf16 likewise
-    torch.float32: "f32",
-    torch.float16: "f16",
-    torch.bfloat16: "i16",
-    torch.float8_e4m3fn: "i8",
-    torch.float8_e4m3fnuz: "i8",
-    torch.float8_e5m2: "i8",
-    torch.int8: "i8",
-    torch.uint8: "i8",
-    torch.int32: "i32",
-    torch.int64: "i64",
-}
+from sharktank_like.ops.tracing import ELEMENT_TYPES
 
 SHRINKAGE = {torch.float8_e4m3fn: 256.0, torch.float8_e4m3fnuz: 128.0}
 """`load` gives these types' values divided by this. Callers fold it into a scale, at no cost."""
 
 
 def stored_type(dtype: torch.dtype) -> str:
-    return _STORED_AS[dtype]
+    return "i16" if dtype == torch.bfloat16 else ELEMENT_TYPES[dtype]
 
 
 @dataclass(frozen=True)
@@ -49,6 +37,7 @@ class Memory:
         return _widen(self.load_raw(index, lanes), self.dtype)
 
     def store(self, index: Size, value: Value) -> None:
+        """For an 8-bit type, `value` must be that of a code already; see `nearest_code`."""
         self.store_raw(index, _narrow(value, self.dtype))
 
     def load_raw(self, index: Size = 0, lanes: int = 0) -> Value:
@@ -92,4 +81,9 @@ def _narrow(value: Value, dtype: torch.dtype) -> Value:
         bits = value.view("i32")
         nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return value.equals(value).select(nearest_even, 0x7FC0).to("i16")
+    if dtype == torch.float8_e5m2:
+        return (value.to("f16").view("i16") >> 8).to("i8")
+    if dtype in SHRINKAGE:
+        half = (value / SHRINKAGE[dtype]).to("f16").view("i16")
+        return (((half >> 8) & 0x80) | ((half >> 7) & 0x7F)).to("i8")
     return value.to(stored_type(dtype))

@@ -17,9 +17,10 @@ from torch.nn import functional
 from sharktank_like.ops.cpu.memory import SHRINKAGE
 from sharktank_like.ops.tracing import Symbol, Trace, decoded
 from sharktank_like.types.layouts import WHOLE, ScaledLayout
+from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import CODE_TYPES
-from sharktank_like.types.tensors import InferenceTensor, PlanarQuantizedTensor, PrimitiveTensor
+from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
 PANEL = 32
 

@@ -44,6 +44,14 @@ def amax(trace: Trace, x: Symbol, batch: Batch | None) -> Symbol:
     return result
 
 
+@ops.token_amax.kernel("cpu")
+def token_amax(trace: Trace, x: Symbol) -> Symbol:
+    result = trace.new((*x.shape[:-1], 1), torch.float32)
+    with per_row(trace, "token_amax", x) as (code, row):
+        code.write(result).store(row, code.amax_of(code.read(x).row(row), x.width))
+    return result
+
+
 @ops.quantize.kernel("cpu")
 def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None) -> Symbol:
     if amax is None and isinstance(quantizer, DynamicScaledQuantizer) and quantizer.per == "tensor":
@@ -62,8 +70,7 @@ def scale_of_row(
     code: Dispatch, x: Symbol, row: Value, quantizer: Quantizer, amax: Symbol | None
 ) -> Value:
     if not isinstance(quantizer, DynamicScaledQuantizer):
-        scale = code.trace.parameter("scale", lambda leaf: leaf.planes["scale"], quantizer)
-        return code.read(scale).load()
+        return code.read(code.trace.scale_parameter(quantizer)).load()
     if amax is None:
         largest = code.amax_of(code.read(x).row(row), x.width)
     else:

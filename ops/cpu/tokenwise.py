@@ -40,13 +40,31 @@ def elementwise(
     return result
 
 
-def converted(trace: Trace, x: Symbol, dtype: torch.dtype) -> Symbol:
+@ops.convert.kernel("cpu")
+def convert(trace: Trace, x: Symbol, dtype: torch.dtype) -> Symbol:
     return x if x.dtype == dtype else elementwise(trace, "convert", lambda v: v, dtype, x)
 
 
 @ops.add.kernel("cpu")
 def add(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
     return elementwise(trace, "add", lambda a, b: a + b, x.dtype, x, y)
+
+
+@ops.maximum.kernel("cpu")
+def maximum(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
+    return elementwise(trace, "maximum", Value.at_least, x.dtype, x, y)
+
+
+@ops.concatenate.kernel("cpu")
+def concatenate(trace: Trace, x: Symbol, others: list[Symbol]) -> Symbol:
+    result = trace.new((*x.shape[:-1], sum(part.width for part in (x, *others))), x.dtype)
+    with per_row(trace, "concatenate", x) as (code, row):
+        output = code.write(result).row(row)
+        for part in (x, *others):
+            for column, lanes in code.chunks(part.width, code.lanes):
+                output.store_raw(column, code.read(part).row(row).load_raw(column, lanes))
+            output += part.width
+    return result
 
 
 @ops.gate.kernel("cpu")

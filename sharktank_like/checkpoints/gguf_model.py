@@ -76,4 +76,4 @@ def _read_rotary(config: Settings, head_dim: int, factors: InferenceTensor | Non
 def _pairs_to_halves(tensor: InferenceTensor, head_dim: int) -> InferenceTensor:
     """GGUF keeps channels that turn together side by side; we keep them half a head apart."""
     order = torch.arange(tensor.shape[0]).view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
-    return tensor.map_planes(lambda plane: plane.map(lambda rows: rows[order]))
+    return tensor.take_rows(order)

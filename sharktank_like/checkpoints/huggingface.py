@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from sharktank_like.checkpoints.quantized import assemble
 from sharktank_like.checkpoints.safetensors_files import read_safetensors
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families import FAMILIES
@@ -15,10 +16,11 @@ from sharktank_like.support.records import from_json
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import Tokenizer
 from sharktank_like.types.dataset import Dataset
-from sharktank_like.types.tensors import InferenceTensor
+from sharktank_like.types.tensors import Leaf
 from sharktank_like.types.theta import Theta
 
 _RECOMPUTED_BUFFERS = (".rotary_emb.inv_freq",)
+_QUANTIZERS = ("q_input", "q_cache")
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
 
@@ -27,22 +29,19 @@ def translate_config(folder: Path) -> Translation:
         raise InputError(f"{folder} is a bundle; this needs the checkpoint or dataset behind it")
     path = folder / "config.json"
     config = Settings(read_json(path), str(path))
-    translate = config.choice("model_type", FAMILIES)
-    if "quantization_config" in config:
-        config.refuse("quantization_config", "start from the unquantized checkpoint")
-    return translate(config)
+    return config.choice("model_type", FAMILIES)(config)
 
 
 def read_folder(folder: Path) -> Dataset:
     translation = translate_config(folder)
-    theta = _rename(read_safetensors(folder), translation, folder)
+    theta = _rename(assemble(folder, read_safetensors(folder)), translation, folder)
     tokenizer = Tokenizer.from_folder(folder)
     if tokenizer is None and (folder / "tokenizer.model").exists():
         notice(f"{folder} has a tokenizer.model but no tokenizer.json, so only token ids will work")
     return Model(translation.decoder, theta, tokenizer, _end_tokens(folder)).to_dataset()
 
 
-def _rename(tensors: dict[str, InferenceTensor], translation: Translation, folder: Path) -> Theta:
+def _rename(tensors: dict[str, Leaf], translation: Translation, folder: Path) -> Theta:
     theirs = _checkpoint_names(translation)
     ours = {their_name: name for name, their_name in theirs.items()}
     leaves = {name: tensors[theirs[name]] for name in theirs if theirs[name] in tensors}
@@ -50,7 +49,9 @@ def _rename(tensors: dict[str, InferenceTensor], translation: Translation, folde
         _tie(leaves)
 
     slots = {
-        name: replace(slot, required=name != _HEAD or not translation.tied)
+        name: replace(
+            slot, required=slot.shape is not None and not (name == _HEAD and translation.tied)
+        )
         for name, slot in slots_of(translation.decoder.nodes()).items()
         if name in theirs
     }
@@ -70,19 +71,24 @@ def _checkpoint_names(translation: Translation) -> dict[str, str]:
         f"{node.format(block)}.{key}": f"{module.format(block)}.{key}"
         for block in range(len(translation.decoder.blocks))
         for node, module in translation.names.items()
-        for key in (("weight", "bias") if node in translation.biased else ("weight",))
+        for key in (("weight", "bias") if node in translation.biased else ("weight",)) + _QUANTIZERS
     }
 
 
-def _tie(leaves: dict[str, InferenceTensor]) -> None:
+def _tie(leaves: dict[str, Leaf]) -> None:
     """A tied table may be stored under either name, or under both."""
     if _HEAD not in leaves:
         return
     head, embedding = leaves[_HEAD], leaves.setdefault(_EMBEDDING, leaves[_HEAD])
-    if head is embedding or head.planes["data"].load().equal(embedding.planes["data"].load()):
+    if head is embedding or _hold_the_same(head, embedding):
         del leaves[_HEAD]
     else:
         notice("the config ties the head to the embedding, but the stored head differs; using it")
+
+
+def _hold_the_same(a: Leaf, b: Leaf) -> bool:
+    pairs = zip(a.planes.values(), b.planes.values(), strict=False)
+    return a.plane_types == b.plane_types and all(p.load().equal(q.load()) for p, q in pairs)
 
 
 def _end_tokens(folder: Path) -> tuple[int, ...]:

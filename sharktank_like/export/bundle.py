@@ -9,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 
 from sharktank_like.export.manifest import FORMAT_VERSION, Manifest, Probe
-from sharktank_like.export.options import as_flags
 from sharktank_like.support import irpa, records, tokenizer
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.files import (
@@ -19,6 +18,7 @@ from sharktank_like.support.files import (
     temporary_sibling,
     write_json,
 )
+from sharktank_like.support.flags import as_flags
 
 MANIFEST = "manifest.json"
 PROBES = "probes.json"

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from sharktank_like.checkpoints.sources import Source, load
 from sharktank_like.export import bundle
 from sharktank_like.export.manifest import FORMAT_VERSION, Manifest, Origin, serving_config
 from sharktank_like.export.module import Module
@@ -12,26 +11,9 @@ from sharktank_like.export.paged_llm import add_entries
 from sharktank_like.export.targets import resolve_target
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.nodes import notice_idle_quantizers
-from sharktank_like.quantization.options import QuantizeOptions
-from sharktank_like.quantization.schemes import apply_scheme, with_default_scheme
 from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import write_json
-from sharktank_like.types.dataset import Dataset
-
-
-def prepare(source: Source, quantization: QuantizeOptions, folder: Path) -> tuple[Model, Origin]:
-    """Loads and quantizes. A dataset that has no source to come back to is kept in `folder`."""
-    dataset = load(source)
-    quantization = with_default_scheme(quantization, dataset)
-    quantized = apply_scheme(dataset, quantization)
-    if isinstance(source, Dataset):
-        quantized.save(folder / bundle.DATASET)
-        kept = Dataset.load(folder / bundle.DATASET)
-        return Model.of(kept), Origin(None, kept.fingerprint(), QuantizeOptions("none"))
-    path = Path(source).expanduser()
-    name = str(path.absolute()) if path.exists() else str(source)
-    return Model.of(quantized), Origin(name, dataset.fingerprint(), quantization)
 
 
 def export_model(
@@ -41,6 +23,11 @@ def export_model(
     max_seq_len = options.max_seq_len or decoder.context_length
     _check_limits(decoder, max_seq_len, options.top_k)
     notice_idle_quantizers(model.theta, decoder.nodes())
+    options = replace(
+        options,
+        activation_dtype=options.activation_dtype or "float32",
+        kv_cache_dtype=model.cache_dtype(options.kv_cache_dtype, default="float16"),
+    )
 
     module = Module(target, model.theta)
     add_entries(module, decoder, options)

@@ -82,7 +82,7 @@ class _EntryWriter:
 
     def _embed(self, inputs: Inputs) -> list[Symbol]:
         def body(theta: Theta, tap: Tap, given: dict[str, Any]) -> list[Any]:
-            dtype = parse_dtype(self.options.activation_dtype)
+            dtype = parse_dtype(str(self.options.activation_dtype))
             return [self.decoder.embed(given["tokens"], theta, Step(tap=tap), dtype)]
 
         return self._keep_taps(self.module.call(self.entry, "embed", None, body, inputs))

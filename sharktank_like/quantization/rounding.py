@@ -3,9 +3,10 @@
 import torch
 
 from sharktank_like.types.layouts import WHOLE, ScaledLayout
+from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import encode, scale_for
-from sharktank_like.types.tensors import InferenceTensor, PlanarQuantizedTensor
+from sharktank_like.types.tensors import InferenceTensor
 
 
 def round_weight(

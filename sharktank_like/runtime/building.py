@@ -8,8 +8,9 @@ from typing import Any
 from sharktank_like.checkpoints.sources import Source
 from sharktank_like.export.bundle import Bundle, publish, staged
 from sharktank_like.export.compiler import compile_bundle
-from sharktank_like.export.exporter import export_model, prepare
+from sharktank_like.export.exporter import export_model
 from sharktank_like.export.options import ExportOptions
+from sharktank_like.export.origin import prepare
 from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import Prompt

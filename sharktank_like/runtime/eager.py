@@ -24,7 +24,7 @@ _SHARE_OF_MEMORY = 0.25
 
 class EagerEngine:
     def __init__(
-        self, source: Source, placement: Placement, activation_dtype: str, cache_dtype: str
+        self, source: Source, placement: Placement, activation_dtype: str, cache_dtype: str | None
     ) -> None:
         if placement.device not in (None, "cpu"):
             raise InputError(f"eager torch runs on the device 'cpu', not {placement.device!r}")
@@ -35,9 +35,8 @@ class EagerEngine:
         decoder = self._decoder = model.decoder
         notice_idle_quantizers(model.theta, decoder.nodes())
         self._theta = decoded_if_it_fits(model.theta)
-        self._activation_dtype, self._cache_dtype = map(
-            parse_dtype, (activation_dtype, cache_dtype)
-        )
+        self._activation_dtype = parse_dtype(activation_dtype)
+        self._cache_dtype = parse_dtype(model.cache_dtype(cache_dtype, default="float32"))
         self.limits = Limits(
             decoder.vocabulary_size,
             decoder.context_length,

@@ -7,13 +7,13 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from sharktank_like.export.bundle import Bundle, is_bundle
-from sharktank_like.export.options import float_type_name
 from sharktank_like.runtime.calls import Engine
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.generation import Generation, score
 from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
+from sharktank_like.support.flags import float_type_name, type_name
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import Tokenizer
 
@@ -119,7 +119,7 @@ def open_engine(
     from sharktank_like.runtime.eager import EagerEngine
 
     activations = float_type_name("activation_dtype", activation_dtype or "float32")
-    cache = float_type_name("kv_cache_dtype", kv_cache_dtype or "float32")
+    cache = type_name(kv_cache_dtype) if kv_cache_dtype else None
     return EagerEngine(source, placement, activations, cache)
 
 

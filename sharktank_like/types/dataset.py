@@ -12,9 +12,10 @@ from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike, parse_json_object
 from sharktank_like.support.reporting import track
+from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import DynamicScaledQuantizer, StaticScaledQuantizer
-from sharktank_like.types.tensors import Leaf, PlanarQuantizedTensor, PrimitiveTensor
+from sharktank_like.types.tensors import Leaf, PrimitiveTensor
 from sharktank_like.types.theta import Theta, Transform
 
 FORMAT_VERSION = 1

@@ -1,6 +1,6 @@
 """Layouts: how a quantized tensor's planes make up its values.
 
-A layout only declares. Checking, slicing and saving are written once, in `PlanarQuantizedTensor`.
+A layout only declares. Checking, slicing and saving are written once, in `planar`.
 """
 
 from abc import ABC, abstractmethod
@@ -22,7 +22,14 @@ _LAYOUTS: dict[str, type["Layout"]] = {}
 @dataclass(frozen=True)
 class PlaneSpec:
     block: tuple[int, ...]
-    """Per axis, how many of the tensor's elements share one value. The last block may be short."""
+    """Per axis, how many of the tensor's elements share one value. The last block may be short.
+
+    Leading axes that it leaves out, such as a stack's, share nothing.
+    """
+    bits: int = 8
+    """Below 8, the plane is uint8 and holds unsigned values packed by `packing`."""
+    indexed_by: str | None = None
+    """A plane that tells, in place of `block`, which value each column of the tensor takes."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,72 @@ class ScaledLayout(Layout, kind="scaled"):
 
     def describe(self) -> str:
         return f"scaled {describe_block(self.block)}"
+
+
+@dataclass(frozen=True)
+class GroupedLayout(Layout, kind="grouped"):
+    """Unsigned codes of 2 to 8 bits, in groups along each row:
+
+        (codes - center - zero) * scale * super_scale  +  offset * super_offset
+
+    Only `codes` and `scale` are always there.
+    """
+
+    bits: int
+    group: int
+    center: int = 0
+    """The code for 0 in a symmetric scheme."""
+    has_zero: bool = False
+    """A uint8 zero point per group."""
+    has_offset: bool = False
+    """A value per group that is added after scaling."""
+    supergroup: int | None = None
+    """Makes `scale` and `offset` small integers, with a float factor per this many columns."""
+    factor_bits: int = 8
+    """The size of those small integers. Below 8 they are packed."""
+    has_index: bool = False
+    """Columns are in no order: the int32 plane `group_index`, [1, K], gives each one's group."""
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.bits <= 8 or not 2 <= self.factor_bits <= 8:
+            raise InputError(f"codes have 2 to 8 bits, not {self.bits} and {self.factor_bits}")
+        if self.supergroup and (self.has_index or not self.group or self.supergroup % self.group):
+            raise InputError(f"a supergroup of {self.supergroup} must hold whole, ordered groups")
+
+    def planes(self) -> Mapping[str, PlaneSpec]:
+        index = "group_index" if self.has_index else None
+        factor = PlaneSpec((1, self.group), self.factor_bits, index)
+        planes = {"codes": PlaneSpec((1, 1), self.bits), "scale": factor}
+        if self.has_zero:
+            planes["zero"] = PlaneSpec((1, self.group), indexed_by=index)
+        if self.has_offset:
+            planes["offset"] = factor
+        if self.supergroup:
+            names = ["super_scale", "super_offset"] if self.has_offset else ["super_scale"]
+            planes |= dict.fromkeys(names, PlaneSpec((1, self.supergroup)))
+        if index:
+            planes[index] = PlaneSpec((WHOLE, 1))
+        return planes
+
+    def dequantize(self, planes: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        def factor(name: str) -> torch.Tensor:
+            value = planes[name].float()
+            return value * planes[f"super_{name}"].float() if self.supergroup else value
+
+        codes = planes["codes"].float() - self.center
+        values = (codes - planes["zero"] if self.has_zero else codes) * factor("scale")
+        return values + factor("offset") if self.has_offset else values
+
+    def describe(self) -> str:
+        extras = {
+            "zero points": self.has_zero,
+            "offsets": self.has_offset,
+            f"supergroups of {self.supergroup}": self.supergroup,
+            "a column index": self.has_index,
+        }
+        groups = "per channel" if self.group == WHOLE else f"in groups of {self.group}"
+        listed = " and ".join(name for name, present in extras.items() if present)
+        return f"{self.bits} bits {groups}" + (f" with {listed}" if listed else "")
 
 
 def describe_block(block: tuple[int, ...]) -> str:

@@ -69,6 +69,11 @@ class Plane:
         shape = self.shape if shape is None else shape
         return Plane(shape, dtype or self.dtype, lambda: function(self.load()), self.guarded)
 
+    def narrow(self, axis: int, span: range) -> "Plane":
+        shape = list(self.shape)
+        shape[axis] = len(span)
+        return self.map(lambda data: data.narrow(axis, span.start, len(span)), tuple(shape))
+
     def cached(self) -> "Plane":
         """Keeps the values once they are computed: for small planes that are costly to make."""
         return replace(self, load=functools.cache(self.load))

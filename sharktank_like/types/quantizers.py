@@ -10,8 +10,9 @@ import torch
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import dtype_name, largest_code, parse_dtype
 from sharktank_like.types.layouts import WHOLE, ScaledLayout
+from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
-from sharktank_like.types.tensors import Leaf, PlanarQuantizedTensor
+from sharktank_like.types.tensors import Leaf
 
 CODE_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)
 
@@ -101,25 +102,30 @@ class DynamicScaledQuantizer(Quantizer):
 
 
 class StaticScaledQuantizer(Quantizer):
-    """Has one fixed scale, which multiplies the codes: `x` is about `codes * scale`."""
+    """Has a fixed scale, which multiplies the codes: `x` is about `codes * scale`.
+
+    Several scales divide the last axis evenly between them, as for a cache with one per head.
+    """
 
     def __init__(self, *, scale: float | torch.Tensor, dtype: torch.dtype, name: str = "") -> None:
-        value = torch.as_tensor(scale, dtype=torch.float32).detach().clone()
-        if value.numel() != 1:
-            raise InputError(
-                f"a static scale is one number, not {list(value.shape)} of them; "
-                "scale an input's channels with premul_input"
-            )
-        if not SMALLEST_SCALE <= value.item() < math.inf:
-            raise InputError(f"a static scale must be positive and finite, not {value.item()}")
-        super().__init__(dtype, {"scale": Plane.of(value.reshape(1))}, name)
+        values = torch.as_tensor(scale, dtype=torch.float32).detach().cpu().flatten().clone()
+        if len(values) == 0 or not (values.isfinite() & (values >= SMALLEST_SCALE)).all():
+            raise InputError(f"a static scale must be positive and finite, not {values.tolist()}")
+        super().__init__(dtype, {"scale": Plane.of(values)}, name)
 
     @property
     def scale(self) -> torch.Tensor:
-        return self.planes["scale"].load().reshape(())
+        return self.planes["scale"].load().squeeze(0)
+
+    @property
+    def scale_count(self) -> int:
+        return self.planes["scale"].shape[0]
 
     def scale_of(self, x: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
-        return self.scale.to(x.device).reshape([1] * x.dim())
+        scales = self.scale.to(x.device)
+        if self.scale_count > 1:
+            scales = scales.repeat_interleave(x.shape[-1] // self.scale_count)
+        return scales.reshape(*[1] * (x.dim() - 1), -1)
 
     def describe(self) -> str:
         return f"to {dtype_name(self.dtype)}, static"

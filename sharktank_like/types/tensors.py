@@ -9,9 +9,7 @@ from typing import Any, Self
 import torch
 
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.records import from_json
 from sharktank_like.types.dtypes import dtype_name
-from sharktank_like.types.layouts import WHOLE, Layout
 from sharktank_like.types.planes import Plane, Shape
 
 _SLAB_ELEMENTS = 2**20
@@ -70,7 +68,7 @@ class InferenceTensor(Leaf):
     @property
     def storage(self) -> tuple[object, ...]:
         """Equal for tensors that are stored alike, whatever their sizes."""
-        return (getattr(self, "layout", None), *(plane.dtype for plane in self.planes.values()))
+        return tuple(plane.dtype for plane in self.planes.values())
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values that this tensor stands for."""
@@ -88,6 +86,29 @@ class InferenceTensor(Leaf):
     def decode_rows(self, rows: slice | torch.Tensor) -> torch.Tensor:
         """`dequantize()[rows]` in some float type, without decoding the other rows."""
 
+    @abstractmethod
+    def narrow(self, axis: int, span: range) -> Self:
+        """The part at `span` along `axis`. Nothing is rounded again, or read yet."""
+
+    def take_rows(self, rows: torch.Tensor) -> Self:
+        """Picks along the first axis, as importers do to unfuse and to fix rotary order."""
+        return self.with_planes(
+            (len(rows), *self.shape[1:]),
+            {key: self._take_plane_rows(key, rows) for key in self.planes},
+        )
+
+    @abstractmethod
+    def with_planes(self, shape: Shape, planes: Mapping[str, Plane]) -> Self:
+        """A tensor that is stored as this one is."""
+
+    def _take_plane_rows(self, key: str, rows: torch.Tensor) -> Plane:
+        plane = self.planes[key]
+        return plane.map(lambda data: data[rows], (len(rows), *plane.shape[1:]))
+
+    def block_sizes(self, axis: int) -> set[int]:
+        """The runs of elements along `axis` that share a value, which a cut had best not divide."""
+        return set()
+
 
 class PrimitiveTensor(InferenceTensor):
     """One ordinary torch tensor."""
@@ -103,6 +124,12 @@ class PrimitiveTensor(InferenceTensor):
     def decode_rows(self, rows: slice | torch.Tensor) -> torch.Tensor:
         return self.as_torch()[rows] if self.shape else self.as_torch()
 
+    def with_planes(self, shape: Shape, planes: Mapping[str, Plane]) -> Self:
+        return type(self)(planes["data"], name=self.name)
+
+    def narrow(self, axis: int, span: range) -> Self:
+        return type(self)(self.planes["data"].narrow(axis, span), name=self.name)
+
     def describe(self) -> str:
         return f"{dtype_name(self.dtype)}{list(self.shape)}"
 
@@ -114,56 +141,25 @@ class PrimitiveTensor(InferenceTensor):
         return cls(planes["data"], name=name)
 
 
-class PlanarQuantizedTensor(InferenceTensor):
-    """Named planes, such as codes and scales, and the layout that relates them."""
+def stack(tensors: Sequence[InferenceTensor], name: str) -> InferenceTensor:
+    """Along a new first axis, as for experts. Each keeps its own scales."""
+    first = tensors[0]
+    if any(
+        (t.to_record(), t.plane_types) != (first.to_record(), first.plane_types) for t in tensors
+    ):
+        raise InputError(
+            f"the parts of {name} differ in shape or format, so they cannot be stacked"
+        )
 
-    def __init__(
-        self,
-        shape: Sequence[int],
-        layout: Layout,
-        planes: Mapping[str, torch.Tensor | Plane],
-        *,
-        name: str = "",
-    ) -> None:
-        specs, label = layout.planes(), name or "a quantized tensor"
-        if planes.keys() != specs.keys():
-            raise InputError(f"{label} has the planes {list(planes)}, but needs {list(specs)}")
-        super().__init__({key: planes[key] for key in specs}, name)
-        self.shape, self.layout = tuple(shape), layout
-        for key, spec in specs.items():
-            if len(spec.block) != len(shape) or min(spec.block, default=-1) < 0:
-                raise InputError(f"{label} of shape {list(shape)} cannot have blocks {spec.block}")
-            expected = tuple(map(_block_count, shape, spec.block))
-            if self.planes[key].shape != expected:
-                found = list(self.planes[key].shape)
-                raise InputError(f"{label}: {key} has the shape {found}, not {list(expected)}")
+    def stacked(key: str) -> Plane:
+        planes = [tensor.planes[key] for tensor in tensors]
+        return Plane(
+            (len(planes), *planes[0].shape),
+            planes[0].dtype,
+            lambda: torch.stack([plane.load() for plane in planes]),
+            all(plane.guarded for plane in planes),
+        )
 
-    def decode_rows(self, rows: slice | torch.Tensor) -> torch.Tensor:
-        spread = {key: self.spread_plane(key, rows) for key in self.planes}
-        return self.layout.dequantize(spread)
-
-    def spread_plane(self, key: str, rows: slice | torch.Tensor = slice(None)) -> torch.Tensor:
-        """A plane with each value repeated over its block, or left to broadcast."""
-        data = self.planes[key].load()
-        for axis, block in enumerate(self.layout.planes()[key].block):
-            chosen = rows if axis == 0 else slice(None)
-            if block == 1:
-                data = data[chosen] if axis == 0 else data
-            elif block != WHOLE:
-                data = data.index_select(axis, torch.arange(self.shape[axis])[chosen] // block)
-        return data
-
-    def describe(self) -> str:
-        return f"{dtype_name(self.dtype)}{list(self.shape)}, {self.layout.describe()}"
-
-    def to_record(self) -> dict[str, Any]:
-        return {"shape": list(self.shape), "layout": self.layout.to_json()}
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
-        shape = from_json(Shape, record["shape"], f"the shape of {name}")
-        return cls(shape, Layout.from_json(record["layout"], name), planes, name=name)
-
-
-def _block_count(size: int, block: int) -> int:
-    return 1 if block == WHOLE else -(-size // block)
+    return first.with_planes(
+        (len(tensors), *first.shape), {key: stacked(key) for key in first.planes}
+    )

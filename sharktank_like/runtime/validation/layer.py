@@ -13,7 +13,7 @@ from sharktank_like.export.compiler import compile_file
 from sharktank_like.export.entries import Entry
 from sharktank_like.export.manifest import Port
 from sharktank_like.export.module import Module
-from sharktank_like.export.options import ExportOptions, float_type_name
+from sharktank_like.export.options import ExportOptions
 from sharktank_like.export.paged_llm import batch_from
 from sharktank_like.export.targets import resolve_target
 from sharktank_like.models.nodes import checked, notice_idle_quantizers
@@ -26,6 +26,7 @@ from sharktank_like.runtime.validation.report import Findings, Report
 from sharktank_like.runtime.validation.run_module import ModuleRunner, Observation
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike, replacing
+from sharktank_like.support.flags import float_type_name
 from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.theta import Theta
 

@@ -1,0 +1,118 @@
+"""Tensor parallelism: every rank gets a slice of every block."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from sharktank_like.models.decoder import Decoder, Model
+from sharktank_like.models.layers import Block
+from sharktank_like.sharding.axes import SPLIT_INPUTS, SPLIT_OUTPUTS, SPLIT_TAPS, Axis
+from sharktank_like.sharding.cuts import even_cuts, head_cuts, scaled
+from sharktank_like.support.errors import InputError
+from sharktank_like.types.quantizers import StaticScaledQuantizer
+from sharktank_like.types.tensors import InferenceTensor, Leaf
+from sharktank_like.types.theta import Theta
+
+Share = Mapping[Axis, range]
+"""A rank's part of each axis."""
+
+
+@dataclass(frozen=True)
+class Rank:
+    decoder: Decoder
+    theta: Theta
+    shares: Mapping[str, Share]
+    """By the prefix of the names that they apply to: `blk.3.`, or nothing."""
+
+    @property
+    def first_token(self) -> int:
+        return self.shares[""][Axis.VOCABULARY].start
+
+    @property
+    def kv_heads(self) -> range:
+        return self.shares["blk.0."][Axis.KV_HEADS]
+
+    def position_of(self, tap: str) -> int:
+        """Where this rank's part of an intermediate result lies in the whole one."""
+        prefix, name = _split_name(tap)
+        return self.shares[prefix][SPLIT_TAPS[name]].start if name in SPLIT_TAPS else 0
+
+
+def split_model(model: Model, size: int) -> list[Rank]:
+    """Slices what is already quantized, so that `size` does not change the mathematics."""
+    decoder, leaves = model.decoder, model.theta.flatten()
+    heads = min(block.attention.head_count for block in decoder.blocks)
+    if size > heads:
+        raise InputError(f"--tensor-parallelism-size {size} is more than the {heads} query heads")
+    vocabulary = _cut_axis(model.theta, Axis.VOCABULARY, decoder.vocabulary_size, size)
+    shares: dict[str, list[Share]] = {"": [{Axis.VOCABULARY: span} for span in vocabulary]}
+    for index, block in enumerate(decoder.blocks):
+        shares[f"blk.{index}."] = _share_out(block, model.theta("blk", index), size)
+
+    ranks = []
+    for number in range(size):
+        own = {prefix: of_ranks[number] for prefix, of_ranks in shares.items()}
+        blocks = tuple(_local_block(b, own[f"blk.{i}."]) for i, b in enumerate(decoder.blocks))
+        local = replace(decoder, vocabulary_size=len(vocabulary[number]), blocks=blocks)
+        sliced = {name: _local_leaf(name, leaf, own, number) for name, leaf in leaves.items()}
+        ranks.append(Rank(local, Theta({n: leaf for n, leaf in sliced.items() if leaf}), own))
+    return ranks
+
+
+def _share_out(block: Block, theta: Theta, size: int) -> list[Share]:
+    attention = block.attention
+    heads = head_cuts(attention.head_count, attention.kv_head_count, size)
+    hidden = _cut_axis(theta, Axis.HIDDEN, block.feed_forward.hidden_width, size)
+    return [
+        {
+            Axis.QUERIES: scaled(query_heads, attention.head_dim),
+            Axis.KEYS: scaled(kv_heads, attention.head_dim),
+            Axis.KV_HEADS: kv_heads,
+            Axis.HIDDEN: channels,
+        }
+        for (query_heads, kv_heads), channels in zip(heads, hidden, strict=True)
+    ]
+
+
+def _local_block(block: Block, share: Share) -> Block:
+    dim = block.attention.head_dim
+    return replace(
+        block,
+        attention=replace(
+            block.attention,
+            head_count=len(share[Axis.QUERIES]) // dim,
+            kv_head_count=len(share[Axis.KV_HEADS]),
+        ),
+        feed_forward=replace(block.feed_forward, hidden_width=len(share[Axis.HIDDEN])),
+    )
+
+
+def _cut_axis(theta: Theta, axis: Axis, length: int, size: int) -> list[range]:
+    if size > length:
+        raise InputError(f"--tensor-parallelism-size {size} is more than the {length} {axis.value}")
+    blocks: set[int] = set()
+    for nodes, weight_axis in ((SPLIT_OUTPUTS, -2), (SPLIT_INPUTS, -1)):
+        for node in (node for node, along in nodes.items() if along is axis):
+            if weight := theta.optional_tensor(node, "weight"):
+                blocks |= weight.block_sizes(weight_axis)
+    return even_cuts(length, size, blocks)
+
+
+def _local_leaf(name: str, leaf: Leaf, shares: Mapping[str, Share], number: int) -> Leaf | None:
+    prefix, local_name = _split_name(name)
+    node, _, key = local_name.rpartition(".")
+    if isinstance(leaf, StaticScaledQuantizer) and leaf.scale_count > 1:
+        return leaf.map_planes(lambda scales: scales.narrow(0, shares[prefix][Axis.KV_HEADS]))
+    if not isinstance(leaf, InferenceTensor):
+        return leaf
+    if node in SPLIT_OUTPUTS and key != "premul_input":
+        return leaf.narrow(-2 if key == "weight" else -1, shares[prefix][SPLIT_OUTPUTS[node]])
+    if node in SPLIT_INPUTS and key == "bias":
+        return leaf if number == 0 else None
+    if node in SPLIT_INPUTS:
+        return leaf.narrow(-1, shares[prefix][SPLIT_INPUTS[node]])
+    return leaf
+
+
+def _split_name(name: str) -> tuple[str, str]:
+    parts = name.split(".", 2)
+    return (f"blk.{parts[1]}.", parts[2]) if parts[0] == "blk" and len(parts) == 3 else ("", name)
