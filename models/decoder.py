@@ -8,7 +8,14 @@ from sharktank_like import ops
 from sharktank_like.models.cache import cache_code_type
 from sharktank_like.models.layers import Block, Norm
 from sharktank_like.models.linear import Projection, apply_fused
-from sharktank_like.models.nodes import LinearNode, Node, NormNode, TableNode, checked
+from sharktank_like.models.nodes import (
+    LinearNode,
+    Node,
+    NormNode,
+    PositionsNode,
+    TableNode,
+    checked,
+)
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.support import records
@@ -29,6 +36,9 @@ class Decoder:
     context_length: int
     blocks: tuple[Block, ...]
     norm: Norm
+    learned_positions: bool = False
+    """Whether a table with a row for each position is added to the embedding."""
+    embedding_norm: bool = False
 
     def __post_init__(self) -> None:
         if len({block.page_geometry(1, 1) for block in self.blocks}) != 1:
@@ -40,7 +50,15 @@ class Decoder:
         x = ops.embedding(tokens, theta.tensor("token_embd.weight"), dtype, step.first_token)
         if step.all_reduce is not None:  # one rank has the token's row, and the others add zeros
             x = step.all_reduce(ops.add, x)
-        return step.tap("token_embd", x)
+        x = step.tap("token_embd", x)
+        if self.learned_positions:
+            assert step.batch is not None
+            table, positions = (
+                theta.tensor("position_embd.weight"),
+                ops.positions(tokens, step.batch),
+            )
+            x = step.tap("position_embd", ops.add(x, ops.embedding(positions, table, dtype)))
+        return self.norm(x, theta, step, "token_embd_norm") if self.embedding_norm else x
 
     def run_blocks(
         self, x: torch.Tensor, theta: Theta, batch: Batch, pages: torch.Tensor, stride: int
@@ -65,8 +83,13 @@ class Decoder:
             for index, block in enumerate(self.blocks)
             for name, node in block.nodes(self.width).items()
         }
+        embedding: dict[str, Node] = {"token_embd": TableNode(self.vocabulary_size, self.width)}
+        if self.learned_positions:
+            embedding["position_embd"] = PositionsNode(self.context_length, self.width)
+        if self.embedding_norm:
+            embedding["token_embd_norm"] = NormNode(self.width)
         return {
-            "token_embd": TableNode(self.vocabulary_size, self.width),
+            **embedding,
             **blocks,
             "output_norm": NormNode(self.width),
             "output": LinearNode(self.vocabulary_size, self.width, may_be_tied=True),

@@ -36,15 +36,20 @@ class Projection:
         return same_input and self.weight.storage == other.weight.storage
 
 
-def project(x: torch.Tensor, theta: Theta, step: Step, *names: str) -> list[torch.Tensor]:
-    """Applies the named linear nodes to `x`, in as few products as they allow."""
+def project(
+    x: torch.Tensor, theta: Theta, step: Step, *names: str, experts: torch.Tensor | None = None
+) -> list[torch.Tensor]:
+    """Applies the named linear nodes to `x`, in as few products as they allow.
+
+    With `experts`, the nodes are stacks, and it tells which matrix each row of `x` takes.
+    """
     groups: list[list[Projection]] = []
     for node in (Projection.at(theta, name) for name in names):
         if groups and groups[-1][0].fuses_with(node):
             groups[-1].append(node)
         else:
             groups.append([node])
-    return [y for group in groups for y in apply_fused(x, group, step)]
+    return [y for group in groups for y in apply_fused(x, group, step, experts=experts)]
 
 
 def project_and_sum(x: torch.Tensor, theta: Theta, step: Step, name: str) -> torch.Tensor:
@@ -56,23 +61,66 @@ def project_and_sum(x: torch.Tensor, theta: Theta, step: Step, name: str) -> tor
     node = Projection.at(theta, name)
     if step.all_reduce is None:
         return apply_fused(x, [node], step)[0]
-    x, amax = _premultiplied(x, node, step), None
-    if isinstance(node.quantizer, DynamicScaledQuantizer):
-        own = ops.token_amax(x) if node.quantizer.per == "token" else ops.amax(x, step.batch)
-        amax = step.all_reduce(ops.maximum, own)
-    (part,) = ops.fused_linear(x, [node.weight], [node.bias], node.quantizer, amax, torch.float32)
-    return step.tap(name, ops.convert(step.all_reduce(ops.add, part), x.dtype))
+    return step.tap(name, _summed(_own_part(x, node, step), step, x.dtype))
+
+
+def project_and_mix(
+    x: torch.Tensor,
+    theta: Theta,
+    step: Step,
+    name: str,
+    experts: torch.Tensor,
+    weights: torch.Tensor | None,
+) -> torch.Tensor:
+    """`project_and_sum` for a stack. Mixing comes first, so the ranks exchange one row a token."""
+    part = ops.mix(_own_part(x, Projection.at(theta, name), step, experts), weights)
+    return step.tap(name, _summed(part, step, x.dtype))
 
 
 def apply_fused(
-    x: torch.Tensor, group: Sequence[Projection], step: Step, dtype: torch.dtype | None = None
+    x: torch.Tensor,
+    group: Sequence[Projection],
+    step: Step,
+    dtype: torch.dtype | None = None,
+    experts: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
-    x, quantizer, amax = _premultiplied(x, group[0], step), group[0].quantizer, None
-    if isinstance(quantizer, DynamicScaledQuantizer) and quantizer.per == "tensor":
-        amax = ops.amax(x, step.batch)
-    weights, biases = [node.weight for node in group], [node.bias for node in group]
-    results = ops.fused_linear(x, weights, biases, quantizer, amax, dtype)
+    x = _premultiplied(x, group[0], step)
+    results = _product(x, group, experts, _amax(x, group[0], step, is_split=False), dtype)
     return [step.tap(node.name, y) for node, y in zip(group, results, strict=True)]
+
+
+def _own_part(
+    x: torch.Tensor, node: Projection, step: Step, experts: torch.Tensor | None = None
+) -> torch.Tensor:
+    x = _premultiplied(x, node, step)
+    return _product(x, [node], experts, _amax(x, node, step, is_split=True), torch.float32)[0]
+
+
+def _summed(part: torch.Tensor, step: Step, dtype: torch.dtype) -> torch.Tensor:
+    return ops.convert(part if step.all_reduce is None else step.all_reduce(ops.add, part), dtype)
+
+
+def _amax(x: torch.Tensor, node: Projection, step: Step, *, is_split: bool) -> torch.Tensor | None:
+    """For a dynamic scale that the product cannot find in the row at hand."""
+    if not isinstance(node.quantizer, DynamicScaledQuantizer):
+        return None
+    own = ops.amax(x, step.batch) if node.quantizer.per == "tensor" else None
+    if not is_split or step.all_reduce is None:
+        return own
+    return step.all_reduce(ops.maximum, ops.token_amax(x) if own is None else own)
+
+
+def _product(
+    x: torch.Tensor,
+    group: Sequence[Projection],
+    experts: torch.Tensor | None,
+    amax: torch.Tensor | None,
+    dtype: torch.dtype | None,
+) -> list[torch.Tensor]:
+    weights, quantizer = [node.weight for node in group], group[0].quantizer
+    if experts is not None:
+        return ops.expert_linear(x, experts, weights, quantizer, amax, dtype)
+    return ops.fused_linear(x, weights, [node.bias for node in group], quantizer, amax, dtype)
 
 
 def _premultiplied(x: torch.Tensor, node: Projection, step: Step) -> torch.Tensor:

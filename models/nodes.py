@@ -42,11 +42,38 @@ class LinearNode:
 
 
 @dataclass(frozen=True)
+class ExpertsNode:
+    """A stack of matrices. They share what is done to their input."""
+
+    count: int
+    outputs: int
+    inputs: int
+
+    def slots(self) -> dict[str, Slot]:
+        return {
+            "weight": Slot((self.count, self.outputs, self.inputs), required=True),
+            "premul_input": Slot((self.inputs,)),
+            "q_input": Slot(None),
+        }
+
+
+@dataclass(frozen=True)
+class RouterNode:
+    """Never quantized: a small error here sends a token to another expert."""
+
+    outputs: int
+    inputs: int
+
+    def slots(self) -> dict[str, Slot]:
+        return {"weight": Slot((self.outputs, self.inputs), required=True)}
+
+
+@dataclass(frozen=True)
 class NormNode:
     width: int
 
     def slots(self) -> dict[str, Slot]:
-        return {"weight": Slot((self.width,), required=True)}
+        return {"weight": Slot((self.width,), required=True), "bias": Slot((self.width,))}
 
 
 @dataclass(frozen=True)
@@ -58,7 +85,32 @@ class TableNode:
         return {"weight": Slot((self.rows, self.width), required=True)}
 
 
-Node = LinearNode | NormNode | TableNode
+@dataclass(frozen=True)
+class PositionsNode:
+    """A table with a row per position."""
+
+    rows: int
+    width: int
+
+    def slots(self) -> dict[str, Slot]:
+        return {"weight": Slot((self.rows, self.width), required=True)}
+
+
+Node = LinearNode | ExpertsNode | RouterNode | NormNode | TableNode | PositionsNode
+
+
+@dataclass(frozen=True)
+class SharedInput:
+    """A tapped result, and the nodes that multiply it by their weights."""
+
+    tap: str
+    readers: tuple[str, ...]
+    producer: str | None
+    """The node whose output channels it is linear in, so that a factor on them can move there.
+
+    Inputs with one producer can only be rescaled together. A channel of `attn_v` reaches every
+    query head that shares its KV head.
+    """
 
 
 def slots_of(nodes: Mapping[str, Node]) -> dict[str, Slot]:

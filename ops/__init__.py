@@ -3,37 +3,43 @@
 Each has one torch definition, which is what eager runs. At export, a kernel takes its place.
 """
 
-from sharktank_like.ops.attention import cache_write, paged_attention, rotary
+from sharktank_like.ops.attention import cache_write, paged_attention, positions, rotary
+from sharktank_like.ops.experts import expert_linear, mix, route, spread
 from sharktank_like.ops.products import amax, embedding, fused_linear, linear, quantize, token_amax
 from sharktank_like.ops.tokenwise import (
+    activate,
     add,
     concatenate,
     convert,
-    gate,
     last_token,
     maximum,
-    rms_norm,
+    norm,
     scale_channels,
     top_k,
 )
 
 __all__ = [
+    "activate",
     "add",
     "amax",
     "cache_write",
     "concatenate",
     "convert",
     "embedding",
+    "expert_linear",
     "fused_linear",
-    "gate",
     "last_token",
     "linear",
     "maximum",
+    "mix",
+    "norm",
     "paged_attention",
+    "positions",
     "quantize",
-    "rms_norm",
     "rotary",
+    "route",
     "scale_channels",
+    "spread",
     "token_amax",
     "top_k",
 ]

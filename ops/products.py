@@ -26,7 +26,7 @@ def amax(x: torch.Tensor, batch: Batch | None = None) -> torch.Tensor:
     """The largest magnitude in `x`, as f32 of shape [1]. With `batch`, padding is left out."""
     largest = x.abs().amax(-1).float()
     if batch is not None:
-        largest = largest.where(batch.live(x.shape[1]), 0)
+        largest = largest.reshape(*x.shape[:2], -1).where(batch.live(x.shape[1])[..., None], 0)
     return largest.amax().reshape(1)
 
 

@@ -48,14 +48,26 @@ def scale_channels(x: torch.Tensor, factors: InferenceTensor) -> torch.Tensor:
 
 
 @Op
-def rms_norm(x: torch.Tensor, weight: InferenceTensor, epsilon: float) -> torch.Tensor:
-    return functional.rms_norm(x.float(), weight.shape, weight.dequantize(), epsilon).to(x.dtype)
+def norm(
+    x: torch.Tensor,
+    weight: InferenceTensor,
+    bias: InferenceTensor | None,
+    epsilon: float,
+    centred: bool = False,
+) -> torch.Tensor:
+    """RMS norm, or if `centred`, layer norm, of each run of `len(weight)` channels."""
+    runs = x.float().unflatten(-1, (-1, *weight.shape))
+    if centred:
+        runs = runs - runs.mean(-1, keepdim=True)
+    y = functional.rms_norm(runs, weight.shape, weight.dequantize(), epsilon)
+    return (y if bias is None else y + bias.dequantize()).flatten(-2).to(x.dtype)
 
 
 @Op
-def gate(x: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:
-    """`activation(x) * up`."""
-    return (_ACTIVATIONS[activation](x.float()) * up.float()).to(x.dtype)
+def activate(x: torch.Tensor, up: torch.Tensor | None, activation: Activation) -> torch.Tensor:
+    """`activation(x)`, times `up` if there is one."""
+    y = _ACTIVATIONS[activation](x.float())
+    return (y if up is None else y * up.float()).to(x.dtype)
 
 
 @Op

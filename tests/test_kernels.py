@@ -184,7 +184,9 @@ def test_a_users_kernel_wins_by_priority_and_a_tie_is_refused(run, monkeypatch):
         return ops.add(x, x)
 
     monkeypatch.setattr(ops.add, "kernels", list(ops.add.kernels))
-    ops.add.kernel("cpu", "only_the_first", priority=1)(lambda trace, x, y: ops.gate(x, y, "relu"))
+    ops.add.kernel("cpu", "only_the_first", priority=1)(
+        lambda trace, x, y: ops.activate(x, y, "relu")
+    )
     assert run(double, {}, torch.full((1, 4), 3.0))("result").tolist() == [[9] * 4]
     ops.add.kernel("cpu", "rival", priority=1)(lambda trace, x, y: x)
     with pytest.raises(stl.InputError, match="only_the_first and rival both accept"):

@@ -4,6 +4,14 @@ IREE hands such code to LLVM almost as it is. Its own lowering of linalg is 7 to
 on quantized weights.
 """
 
-from sharktank_like.ops.cpu import attention, embedding, linear, rounding, tokenwise
+from sharktank_like.ops.cpu import (
+    attention,
+    embedding,
+    linear,
+    positions,
+    rounding,
+    routing,
+    tokenwise,
+)
 
-__all__ = ["attention", "embedding", "linear", "rounding", "tokenwise"]
+__all__ = ["attention", "embedding", "linear", "positions", "rounding", "routing", "tokenwise"]

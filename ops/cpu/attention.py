@@ -1,11 +1,11 @@
-"""Rotary positions, cache writes, and attention that reads the pages where they lie."""
+"""Cache writes, and attention that reads the pages where they lie."""
 
-import math
 from collections import abc
 
 import numpy as np
 
 from sharktank_like import ops
+from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.cpu.dispatch import Dispatch, per_row, per_workgroup, register_tile
 from sharktank_like.ops.cpu.memory import SHRINKAGE, Memory
 from sharktank_like.ops.cpu.paging import Sequence, head_in_page, locate
@@ -14,29 +14,8 @@ from sharktank_like.ops.mlir import Operand, Value
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.ops.tracing import Symbol, Trace
 
-_TURN_HIGH = float(np.float32(math.tau))
-_TURN_LOW = math.tau - _TURN_HIGH
 _KEYS, _VALUES = 0, 1
 _LOWEST = float(np.finfo(np.float32).min)
-
-
-@ops.rotary.kernel("cpu")
-def rotary(trace: Trace, x: Symbol, batch: Batch, frequencies: abc.Sequence[float]) -> Symbol:
-    result, half = trace.new(x.shape, x.dtype), len(frequencies)
-    with per_row(trace, "rotary", x) as (code, row):
-        source, output = code.read(x).row(row), code.write(result).row(row)
-        position = locate(code, batch, x, row)[1].to("i32").to("f32")
-        for channel in range(0, half, code.lanes):
-            angles = position * code.vector(frequencies[channel : channel + code.lanes], "f32")
-            # IREE's sine is accurate only for small angles, so take off the whole turns first.
-            turns = (angles / -math.tau).math("roundeven")
-            angles = turns.fma(_TURN_LOW, turns.fma(_TURN_HIGH, angles))
-            cos, sin = angles.math("cos"), angles.math("sin")
-            for at in code.range(channel, x.width, 2 * half):
-                first, second = source.load(at, cos.lanes), source.load(at + half, cos.lanes)
-                output.store(at, first * cos - second * sin)
-                output.store(at + half, second * cos + first * sin)
-    return result
 
 
 @ops.cache_write.kernel("cpu")
@@ -76,7 +55,15 @@ def _factor_on_reading(code: Dispatch, cache: LayerCache, part: int, head: Value
 
 @ops.paged_attention.kernel("cpu")
 def paged_attention(
-    trace: Trace, q: Symbol, cache: LayerCache, batch: Batch, scale: float
+    trace: Trace,
+    q: Symbol,
+    cache: LayerCache,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    chunk: int | None,
+    slopes: abc.Sequence[float] | None,
+    temperature: Temperature | None,
 ) -> Symbol:
     """A workgroup takes a few queries that share a KV head: some tokens, or one token's heads."""
     shape, (sequences, length, _) = cache.geometry, q.shape
@@ -94,21 +81,35 @@ def paged_attention(
         key_factor, value_factor = (
             _factor_on_reading(code, cache, part, kv_head) for part in (_KEYS, _VALUES)
         )
-        softmax = _RunningSoftmax(code, tokens * heads, cache)
+        softmax = _RunningSoftmax(code, tokens * heads, cache, window, chunk)
+
+        def position_of(query: Value) -> Value:
+            return first_position + query // heads
+
+        def slope_of(query: Value) -> Value | None:
+            return code.vector(slopes, "f32").lane(first_head + query % heads) if slopes else None
 
         def query_in(tensor: Memory, query: Value) -> Memory:
             row = tensor.row(first_row + query // heads)
             return row + (first_head + query % heads) * shape.head_dim
 
         for query in code.range(0, softmax.count):
-            softmax.begin(query, query_in(code.read(q), query), key_factor * scale)
+            factor = key_factor * scale * _sharpening(position_of(query), temperature)
+            softmax.begin(query, query_in(code.read(q), query), factor, slope_of(query))
         visible = (first_position + tokens).at_most(sequence.length)
         visible = (first_position < sequence.length).select(visible, 0)
-        softmax.attend(sequence, kv_head, visible, lambda query: first_position + query // heads)
+        softmax.attend(sequence, kv_head, visible, position_of)
         for query in code.range(0, softmax.count):
-            live = first_position + query // heads < sequence.length
+            live = position_of(query) < sequence.length
             softmax.finish(query, query_in(code.write(result), query), live, value_factor)
     return result
+
+
+def _sharpening(position: Value, temperature: Temperature | None) -> Operand:
+    if temperature is None:
+        return 1
+    periods = (position + 1) // temperature.period
+    return (periods + 1).to("i32").to("f32").math("log") * temperature.strength + 1
 
 
 class _RunningSoftmax:
@@ -118,16 +119,23 @@ class _RunningSoftmax:
     turns up, the sums are scaled down to match.
     """
 
-    def __init__(self, code: Dispatch, count: int, cache: LayerCache) -> None:
+    def __init__(
+        self, code: Dispatch, count: int, cache: LayerCache, window: int | None, chunk: int | None
+    ) -> None:
         self.code, self.count, self.cache = code, count, cache
+        self.window, self.chunk = window, chunk
+        self.slopes: Memory | None = None
         self.dim = cache.geometry.head_dim
         self.run = _largest_divisor(cache.geometry.stride, code.lanes)
         self.queries, self.weighted = code.stack(count, self.dim), code.stack(count, self.dim)
         self.weights, self.totals = code.stack(count, self.run), code.stack(count, self.run)
         self.largest, self.shrink = code.stack(count, 1), code.stack(count, 1)
 
-    def begin(self, query: Value, source: Memory, scale: Operand) -> None:
+    def begin(self, query: Value, source: Memory, scale: Operand, slope: Value | None) -> None:
         code = self.code
+        if slope is not None:
+            self.slopes = code.stack(self.count, 1)
+            self.slopes.store(query, slope)
         for channel, lanes in code.chunks(self.dim, code.lanes):
             self.queries.row(query).store(channel, source.load(channel, lanes) * scale)
             self.weighted.row(query).store(channel, code.constant(0, "f32", lanes))
@@ -142,19 +150,28 @@ class _RunningSoftmax:
         position_of: abc.Callable[[Value], Value],
     ) -> None:
         code, cache = self.code, self.cache
-        for first_key in code.range(0, visible, self.run):
+        earliest = self._first_seen(position_of(code.index(0)))
+        for first_key in code.range(earliest - earliest % self.run, visible, self.run):
             page, slot = sequence.page(cache, first_key), first_key % cache.geometry.stride
             keys, values = head_in_page(code, code.read(cache.pages), cache, page, kv_head)
             self._score(keys + slot)
             for query in code.range(0, self.count):
-                self._weigh(query, position_of(query).at_most(visible - 1) - first_key)
-            self._add_values(values + slot * self.dim, (visible - first_key).at_most(self.run))
+                self._weigh(query, position_of(query).at_most(visible - 1), first_key)
+            start, stop = (
+                (earliest - first_key).at_least(0),
+                (visible - first_key).at_most(self.run),
+            )
+            self._add_values(values + slot * self.dim, start, stop)
 
     def finish(self, query: Value, output: Memory, live: Value, scale: Operand) -> None:
         total = self.totals.row(query).load(0, self.run).reduce("add")
         for channel, lanes in self.code.chunks(self.dim, self.code.lanes):
             mean = self.weighted.row(query).load(channel, lanes) / total
             output.store(channel, live.select(mean * scale, 0))
+
+    def _first_seen(self, position: Value) -> Value:
+        first = self.code.index(0) if self.chunk is None else position - position % self.chunk
+        return first if self.window is None else first.at_least(position - (self.window - 1))
 
     def _score(self, keys: Memory) -> None:
         code = self.code
@@ -167,10 +184,15 @@ class _RunningSoftmax:
             for query, score in enumerate(scores):
                 self.weights.row(query).store(0, score)
 
-    def _weigh(self, query: Value, last_key: Value) -> None:
-        """Turns scores into weights. Slots past `last_key` may hold anything, NaN included."""
-        seen = self.code.vector(range(self.run), "i32") <= last_key.to("i32")
-        scores = seen.select(self.weights.row(query).load(0, self.run), _LOWEST)
+    def _weigh(self, query: Value, position: Value, first_key: Value) -> None:
+        """Turns scores into weights. Slots that are not seen may hold anything, NaN included."""
+        keys, own = self.code.vector(range(self.run), "i32"), (position - first_key).to("i32")
+        seen, scores = keys <= own, self.weights.row(query).load(0, self.run)
+        if self.window or self.chunk:
+            seen &= keys >= (self._first_seen(position) - first_key).to("i32")
+        if self.slopes is not None:
+            scores = (keys - own).to("f32").fma(self.slopes.load(query), scores)
+        scores = seen.select(scores, _LOWEST)
         before = self.largest.load(query)
         largest = before.at_least(scores.reduce("maxnumf"))
         weights = seen.select((scores - largest).math("exp"), 0)
@@ -182,7 +204,7 @@ class _RunningSoftmax:
         self.largest.store(query, largest)
         self.shrink.store(query, shrink)
 
-    def _add_values(self, values: Memory, count: Value) -> None:
+    def _add_values(self, values: Memory, start: Value, stop: Value) -> None:
         code = self.code
         for channel, lanes in code.chunks(self.dim, code.lanes):
             with code.scope():
@@ -191,7 +213,7 @@ class _RunningSoftmax:
                     code.variable(row.load(0, lanes) * self.shrink.load(query))
                     for query, row in enumerate(rows)
                 ]
-                for key in code.range(0, count):
+                for key in code.range(start, stop):
                     value = values.load(key * self.dim + channel, lanes)
                     for query, total in enumerate(sums):
                         total.set(value.fma(self.weights.row(query).load(key), total))

@@ -30,10 +30,11 @@ class Sequence:
 
 
 def locate(code: Dispatch, batch: Batch, x: Symbol, row: Value) -> tuple[Sequence, Value]:
-    """The sequence and the position of a row of `x`, which is [N, L, width]."""
+    """The sequence and position of a row of `x`, which is [N, L, width] or [N, L, k, width]."""
+    token = row // x.shape[2] if len(x.shape) == 4 else row
     length = code.size(x.shape[1])
-    sequence = Sequence(code, batch, row // length)
-    return sequence, sequence.start + row % length
+    sequence = Sequence(code, batch, token // length)
+    return sequence, sequence.start + token % length
 
 
 def head_in_page(

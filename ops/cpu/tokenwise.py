@@ -7,6 +7,7 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.ops.cpu.dispatch import per_row, per_workgroup
+from sharktank_like.ops.cpu.memory import Memory
 from sharktank_like.ops.cpu.paging import Sequence
 from sharktank_like.ops.mlir import Value
 from sharktank_like.ops.paging import Batch
@@ -67,9 +68,11 @@ def concatenate(trace: Trace, x: Symbol, others: list[Symbol]) -> Symbol:
     return result
 
 
-@ops.gate.kernel("cpu")
-def gate(trace: Trace, x: Symbol, up: Symbol, activation: Activation) -> Symbol:
+@ops.activate.kernel("cpu")
+def activate(trace: Trace, x: Symbol, up: Symbol | None, activation: Activation) -> Symbol:
     function = _ACTIVATIONS[activation]
+    if up is None:
+        return elementwise(trace, activation, function, x.dtype, x)
     return elementwise(trace, activation, lambda a, b: function(a) * b, x.dtype, x, up)
 
 
@@ -84,16 +87,31 @@ def scale_channels(trace: Trace, x: Symbol, factors: InferenceTensor) -> Symbol:
     return result
 
 
-@ops.rms_norm.kernel("cpu")
-def rms_norm(trace: Trace, x: Symbol, weight: InferenceTensor, epsilon: float) -> Symbol:
-    result = trace.new(x.shape, x.dtype)
+@ops.norm.kernel("cpu")
+def norm(
+    trace: Trace,
+    x: Symbol,
+    weight: InferenceTensor,
+    bias: InferenceTensor | None,
+    epsilon: float,
+    centred: bool,
+) -> Symbol:
+    result, (size,) = trace.new(x.shape, x.dtype), weight.shape
     with per_row(trace, "norm", x) as (code, row):
-        source, output = code.read(x).row(row), code.write(result).row(row)
-        weights = code.read(trace.f32_parameter(weight))
-        squares = code.sum_of(source, x.width, lambda v: v * v)
-        factor = 1 / (squares / x.width + epsilon).math("sqrt")
-        for column, lanes in code.chunks(x.width, code.lanes):
-            output.store(column, source.load(column, lanes) * factor * weights.load(column, lanes))
+
+        def normalize(source: Memory, output: Memory) -> None:
+            mean = code.sum_of(source, size, lambda v: v) / size if centred else 0
+            squares = code.sum_of(source, size, lambda v: (v - mean) * (v - mean))
+            factor = 1 / (squares / size + epsilon).math("sqrt")
+            for column, lanes in code.chunks(size, code.lanes):
+                y = (source.load(column, lanes) - mean) * factor
+                y *= code.read(trace.f32_parameter(weight)).load(column, lanes)
+                if bias is not None:
+                    y += code.read(trace.f32_parameter(bias)).load(column, lanes)
+                output.store(column, y)
+
+        for run in code.range(0, x.width, size):
+            normalize(code.read(x).row(row) + run, code.write(result).row(row) + run)
     return result
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from sharktank_like.models.decoder import Decoder, Model
-from sharktank_like.models.layers import Block
+from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture
 from sharktank_like.sharding.axes import SPLIT_INPUTS, SPLIT_OUTPUTS, SPLIT_TAPS, Axis
 from sharktank_like.sharding.cuts import even_cuts, head_cuts, scaled
 from sharktank_like.support.errors import InputError
@@ -61,28 +61,48 @@ def split_model(model: Model, size: int) -> list[Rank]:
 def _share_out(block: Block, theta: Theta, size: int) -> list[Share]:
     attention = block.attention
     heads = head_cuts(attention.head_count, attention.kv_head_count, size)
-    hidden = _cut_axis(theta, Axis.HIDDEN, block.feed_forward.hidden_width, size)
+    hidden = {
+        axis: _cut_axis(theta, axis, layer.hidden_width, size)
+        for axis, layer in _dense_parts(block.feed_forward).items()
+    }
     return [
         {
             Axis.QUERIES: scaled(query_heads, attention.head_dim),
             Axis.KEYS: scaled(kv_heads, attention.head_dim),
             Axis.KV_HEADS: kv_heads,
-            Axis.HIDDEN: channels,
+            **{axis: cuts[number] for axis, cuts in hidden.items()},
         }
-        for (query_heads, kv_heads), channels in zip(heads, hidden, strict=True)
+        for number, (query_heads, kv_heads) in enumerate(heads)
     ]
 
 
+def _dense_parts(layer: FeedForward | Mixture) -> dict[Axis, FeedForward]:
+    if isinstance(layer, FeedForward):
+        return {Axis.HIDDEN: layer}
+    return {Axis.ROUTED: layer.expert} | ({Axis.SHARED: layer.shared} if layer.shared else {})
+
+
 def _local_block(block: Block, share: Share) -> Block:
-    dim = block.attention.head_dim
+    whole = block.feed_forward
+    parts = {
+        axis: replace(layer, hidden_width=len(share[axis]))
+        for axis, layer in _dense_parts(whole).items()
+    }
+    local = (
+        parts[Axis.HIDDEN]
+        if isinstance(whole, FeedForward)
+        else replace(whole, expert=parts[Axis.ROUTED], shared=parts.get(Axis.SHARED))
+    )
+    return replace(block, attention=_local_attention(block.attention, share), feed_forward=local)
+
+
+def _local_attention(attention: Attention, share: Share) -> Attention:
+    channels, dim = share[Axis.QUERIES], attention.head_dim
     return replace(
-        block,
-        attention=replace(
-            block.attention,
-            head_count=len(share[Axis.QUERIES]) // dim,
-            kv_head_count=len(share[Axis.KV_HEADS]),
-        ),
-        feed_forward=replace(block.feed_forward, hidden_width=len(share[Axis.HIDDEN])),
+        attention,
+        head_count=len(channels) // dim,
+        kv_head_count=len(share[Axis.KV_HEADS]),
+        slopes=attention.slopes and attention.slopes[channels.start // dim : channels.stop // dim],
     )
 
 

@@ -14,7 +14,9 @@ def split_blocks(model: Model, count: int) -> list[range]:
             f"--pipeline-parallelism-size {count} is more than the {block_count} blocks"
         )
     sizes = [_nbytes(theta("blk", index)) for index in range(block_count)]
-    sizes[0] += _nbytes(theta("token_embd"))
+    sizes[0] += sum(
+        _nbytes(theta(node)) for node in ("token_embd", "position_embd") if node in theta
+    )
     sizes[-1] += _nbytes(theta("output" if "output.weight" in theta else "token_embd"))
     return balanced_cuts(sizes, count)
 

@@ -1,0 +1,20 @@
+"""RMS norm and layer norm."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sharktank_like import ops
+from sharktank_like.models.step import Step
+from sharktank_like.types.theta import Theta
+
+
+@dataclass(frozen=True)
+class Norm:
+    epsilon: float = 1e-5
+    centred: bool = False
+    """Whether the mean is taken off first, which makes this a layer norm."""
+
+    def __call__(self, x: torch.Tensor, theta: Theta, step: Step, name: str) -> torch.Tensor:
+        weight, bias = theta.tensor(name, "weight"), theta.optional_tensor(name, "bias")
+        return step.tap(name, ops.norm(x, weight, bias, self.epsilon, self.centred))

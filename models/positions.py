@@ -1,0 +1,48 @@
+"""How attention tells positions apart: by turning channels, or by a penalty on distance."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from sharktank_like.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Rotary:
+    base: float = 10000.0
+    divisors: tuple[float, ...] | None = None
+    """Slows each frequency down. Linear, Llama 3 and YaRN scaling all come to this."""
+    width: int | None = None
+    """How many channels turn, from the start of each head. By default all do."""
+    magnitude: float = 1.0
+    """Multiplies the channels that turn."""
+
+    def frequencies(self, head_dim: int) -> tuple[float, ...]:
+        return _frequencies(self, self.width or head_dim)
+
+    def check(self, head_dim: int) -> None:
+        width = head_dim if self.width is None else self.width
+        if not 2 <= width <= head_dim or width % 2:
+            raise InputError(
+                f"rotary positions need an even number of a head's {head_dim} channels, not {width}"
+            )
+        if self.divisors is not None and len(self.divisors) != width // 2:
+            raise InputError(f"{len(self.divisors)} rotary factors do not fit {width} channels")
+        if not all(0 < n < math.inf for n in (self.base, self.magnitude, *(self.divisors or ()))):
+            raise InputError("the rotary base and scaling factors must be positive and finite")
+
+
+@functools.cache
+def _frequencies(rotary: Rotary, dim: int) -> tuple[float, ...]:
+    # In f32, as the models were trained: far into a context, the rounding shows.
+    speeds = 1 / rotary.base ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+    return tuple((speeds / torch.tensor(rotary.divisors or 1.0)).tolist())
+
+
+def alibi_slopes(head_count: int, factor: float = 1.0) -> tuple[float, ...]:
+    """A geometric series down to 2⁻⁸. Heads beyond a power of two fill the gaps in it."""
+    whole = 2 ** (head_count.bit_length() - 1)
+    steps = [*range(1, whole + 1), *(gap + 0.5 for gap in range(head_count - whole))]
+    return tuple(factor * 2 ** (-8 * step / whole) for step in steps)

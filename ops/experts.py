@@ -1,0 +1,64 @@
+"""Mixtures of experts. Between `spread` and `mix`, each of a token's k choices has a row."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from sharktank_like.ops.products import quantize
+from sharktank_like.ops.registry import Op
+from sharktank_like.ops.tokenwise import top_k
+from sharktank_like.types.planes import Plane
+from sharktank_like.types.quantizers import Quantizer
+from sharktank_like.types.tensors import InferenceTensor
+
+Weighting = Literal["softmax_of_chosen", "softmax_of_all", "sigmoid"]
+
+
+@Op
+def route(logits: torch.Tensor, k: int, weighting: Weighting) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's `k` best experts: f32 weights and int64 numbers. Of equals, the first wins."""
+    chosen, experts = top_k(logits.float(), k)
+    if weighting == "sigmoid":
+        return chosen.sigmoid(), experts
+    if weighting == "softmax_of_chosen":
+        return chosen.softmax(-1), experts
+    return logits.float().softmax(-1).gather(-1, experts), experts
+
+
+@Op
+def spread(x: torch.Tensor, k: int, weights: torch.Tensor | None = None) -> torch.Tensor:
+    """[N, L, width] to [N, L, k, width]: a copy per choice, times its weight if there are any."""
+    copies = x[..., None, :].expand(*x.shape[:-1], k, -1)
+    return copies if weights is None else (copies.float() * weights[..., None]).to(x.dtype)
+
+
+@Op
+def mix(x: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+    """[N, L, k, width] to [N, L, width]: the sum over the choices, weighted or not."""
+    return (x.float() if weights is None else x.float() * weights[..., None]).sum(-2).to(x.dtype)
+
+
+@Op
+def expert_linear(
+    x: torch.Tensor,
+    experts: torch.Tensor,
+    weights: Sequence[InferenceTensor],
+    quantizer: Quantizer | None = None,
+    amax: torch.Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> list[torch.Tensor]:
+    """`fused_linear` on stacks of weights, [E, outputs, inputs]. Only chosen experts are decoded.
+
+    `x` is [N, L, k, inputs], and `experts`, int64 [N, L, k], names the matrix for each of its rows.
+    """
+    inputs = x.float() if quantizer is None else quantize(x, quantizer, amax)
+    results = []
+    for weight in weights:
+        loaded = weight.map_planes(Plane.cached)
+        y = inputs.new_empty(*x.shape[:-1], weight.shape[1])
+        for expert in experts.unique().tolist():
+            rows = experts == expert
+            y[rows] = inputs[rows] @ loaded.decode_rows(slice(expert, expert + 1))[0].float().T
+        results.append(y.to(dtype or x.dtype))
+    return results

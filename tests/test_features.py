@@ -1,0 +1,105 @@
+"""The decoder's features, one layer at a time: compiled against eager."""
+
+import pytest
+import torch
+
+import sharktank_like as stl
+from sharktank_like import ops
+from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture, Norm, Rotary
+from sharktank_like.models.nodes import slots_of
+from sharktank_like.models.positions import alibi_slopes
+from sharktank_like.models.step import Step
+from sharktank_like.ops.attention import Temperature
+from sharktank_like.runtime.validation.layer import run_layer
+
+WIDTH = 24
+BLOCKS = {
+    "window, slopes, layer norm": Block(
+        Attention(6, 2, 7, rotary=None, scale=0.5, window=37, slopes=alibi_slopes(6)),
+        FeedForward(50, "gelu", gated=False),
+        Norm(centred=True),
+        "from_norm",
+    ),
+    "chunks, partial rotary, QK norm": Block(
+        Attention(
+            2,
+            1,
+            44,
+            Rotary(width=6, magnitude=1.3),
+            Norm(),
+            chunk=21,
+            temperature=Temperature(0.4, 9),
+        ),
+        FeedForward(50),
+        residual="parallel",
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random_theta(layer):
+    slots = slots_of(layer.nodes(WIDTH)).items()
+    return stl.Theta(
+        {
+            name: torch.randn(slot.shape) / slot.shape[-1] ** (0.5 if slot.shape[1:] else 0)
+            for name, slot in slots
+            if name.endswith(("weight", "bias"))
+        }
+    )
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_blocks(name):
+    block = BLOCKS[name]
+    report = stl.validate_layer(block, random_theta(block), torch.randn(2, 100, WIDTH) + 1)
+    assert report.passed, report
+
+
+def test_routing_prefers_the_first_of_equals(tmp_path):
+    def layer(logits, theta, step):
+        for weighting in ("softmax_of_chosen", "softmax_of_all", "sigmoid"):
+            weights, experts = ops.route(logits, 3, weighting)
+            step.tap(f"{weighting}.experts", experts)
+            copies = step.tap(f"{weighting}.copies", ops.spread(logits, 3, weights))
+            step.tap(f"{weighting}.sum", ops.mix(copies))
+            mixed = step.tap(f"{weighting}.mixed", ops.mix(ops.spread(logits, 3), weights))
+        return mixed
+
+    logits = torch.randint(-9, 4, (2, 5, 37)).float()
+    logits[0, 0] = 200
+    compiled = run_layer(layer, stl.Theta({}), {"x": logits}, None, tmp_path, tmp_path)
+    assert compiled.tap("sigmoid.experts")[0, 0].tolist() == [0, 1, 2]
+
+    def compare(name, eager):
+        torch.testing.assert_close(compiled.tap(name), eager)
+        return eager
+
+    layer(logits, None, Step(tap=compare))
+
+
+def test_every_product_has_one_declared_input():
+    mixture = Mixture(FeedForward(10), 4, 2, shared=FeedForward(12))
+    block = Block(Attention(2, 1, 8), mixture, residual="parallel_one_norm")
+    inputs = {shared.tap: shared for shared in block.inputs()}
+    readers = [reader for shared in inputs.values() for reader in shared.readers]
+    assert sorted(readers) == sorted(set(block.nodes(WIDTH)) - {"attn_norm"})
+    assert inputs["ffn_spread"].producer == inputs["attn_norm"].producer == "attn_norm"
+    assert {"attn_q", "ffn_gate_inp", "ffn_up_shexp"} < set(inputs["attn_norm"].readers)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Attention(2, 1, 8, window=0), "window must be at least 1"),
+        (lambda: Attention(2, 1, 8, slopes=(1.0,)), "1 ALiBi slopes do not fit 2 heads"),
+        (lambda: Attention(2, 1, 8, Rotary(width=10)), "a head's 8 channels, not 10"),
+        (lambda: Mixture(FeedForward(8), 2, 3), "cannot choose 3 of 2 experts"),
+    ],
+)
+def test_an_impossible_layer_is_refused(make, message):
+    with pytest.raises(stl.InputError, match=message):
+        make()
