@@ -102,7 +102,7 @@ def test_a_tied_head_that_is_stored_too(llama, tmp_path, caplog):
         ({"mlp_bias": False}, None, "(and likewise in 2 more blocks)"),
         ({"model_type": "mamba"}, None, "model_type = 'mamba' is not supported"),
         ({"hidden_act": "mish"}, None, "hidden_act = 'mish' is not supported"),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, None, "rope_type = 'dynamic' is not"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, None, "rope_type = 'longrope' is not"),
         ({"rope_scaling": {"type": "linear"}}, None, "lacks rope_scaling.factor"),
         ({"partial_rotary_factor": 0.5}, None, "partial_rotary_factor = 0.5 is not"),
         ({"quantization_config": {"quant_method": "hqq"}}, None, "hqq"),

@@ -1,8 +1,9 @@
 """Llama 1 to 3, and the models that share their architecture, such as SmolLM and TinyLlama."""
 
 from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families.rope import read_rotary
 from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
-from sharktank_like.models.families.translation import ACTIVATIONS, Translation, read_rotary
+from sharktank_like.models.families.translation import ACTIVATIONS, Translation
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm
 
 ATTENTION_NAMES = {
@@ -28,27 +29,30 @@ NAMES = {
 
 
 def translate(config: Settings) -> Translation:
-    config.expect(rope_interleaved=False, sliding_window=None, is_causal=True)
-    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    head_dim = config.size("head_dim", width // heads)
-    context_length = config.size("max_position_embeddings", 2048)
-    norm = Norm(config.number("rms_norm_eps", 1e-6))
-    block = Block(
-        Attention(
-            heads,
-            config.size("num_key_value_heads", heads),
-            head_dim,
-            read_rotary(config, head_dim, context_length),
-        ),
-        FeedForward(
-            config.size("intermediate_size"), config.choice("hidden_act", ACTIVATIONS, "silu")
-        ),
-        norm,
-    )
-    blocks = (block,) * config.size("num_hidden_layers", most=MOST_BLOCKS)
+    config.expect(sliding_window=None)
     biased = [
         *(ATTENTION_NAMES if config.flag("attention_bias", False) else ()),
         *(FEED_FORWARD_NAMES if config.flag("mlp_bias", False) else ()),
     ]
-    decoder = Decoder(config.size("vocab_size"), width, context_length, blocks, norm)
-    return Translation(decoder, NAMES, biased, config.flag("tie_word_embeddings", False))
+    return Translation(read_decoder(config), NAMES, biased, is_tied(config))
+
+
+def read_decoder(config: Settings) -> Decoder:
+    """The options that Llama shares with the families that grew out of it."""
+    config.expect(rope_interleaved=False)
+    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    head_dim = config.size("head_dim", width // heads)
+    rotary, context_length = read_rotary(config, head_dim)
+    norm = Norm(config.number("rms_norm_eps", 1e-6))
+    attention = Attention(heads, config.size("num_key_value_heads", heads), head_dim, rotary)
+    block = Block(attention, read_feed_forward(config), norm)
+    blocks = (block,) * config.size("num_hidden_layers", most=MOST_BLOCKS)
+    return Decoder(config.size("vocab_size"), width, context_length, blocks, norm)
+
+
+def read_feed_forward(config: Settings, width_key: str = "intermediate_size") -> FeedForward:
+    return FeedForward(config.size(width_key), config.choice("hidden_act", ACTIVATIONS, "silu"))
+
+
+def is_tied(config: Settings) -> bool:
+    return config.flag("tie_word_embeddings", False)

@@ -1,7 +1,7 @@
 """Typed access to a checkpoint's config, with errors that name the option."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from sharktank_like.support.errors import InputError
@@ -16,12 +16,21 @@ class Settings:
     """An option that is null counts as absent. One with no default is required."""
 
     def __init__(self, values: Mapping[str, Any], origin: str, prefix: str = "") -> None:
+        self._given = values
         self._values = {key: value for key, value in values.items() if value is not None}
         self._origin, self._prefix = origin, prefix
         self._read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    def with_defaults(self, **defaults: object) -> "Settings":
+        """For options that are left out. One that is null stays so, which may turn it off."""
+        return Settings({**defaults, **self._given}, self._origin, self._prefix)
+
+    def spelling(self, *keys: str) -> str:
+        """The first of an option's names that is used here, or else the last."""
+        return next((key for key in keys if key in self), keys[-1])
 
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
@@ -50,6 +59,23 @@ class Settings:
         if not isinstance(value, str) or value not in options:
             self.refuse(key, f"supported are {', '.join(options)}")
         return options[value]
+
+    def per_block(self, key: str, options: Mapping[Any, T], default: Sequence[T]) -> list[T]:
+        """A choice for each block. `default` tells how many there are."""
+        values = self.get(key)
+        if values in (None, []):
+            return list(default)
+        if not isinstance(values, list) or len(values) != len(default):
+            self.refuse(key, f"it should list all {len(default)} layers")
+        if not all(value in list(options) for value in values):
+            self.refuse(key, f"supported are {', '.join(map(str, options))}")
+        return [options[value] for value in values]
+
+    def block_numbers(self, key: str, default: Sequence[int]) -> Sequence[int]:
+        values = self.get(key, list(default))
+        if not isinstance(values, list) or any(type(value) is not int for value in values):
+            self.refuse(key, "it should list layers' numbers")
+        return values
 
     def section(self, key: str) -> "Settings":
         value = self.get(key, {})

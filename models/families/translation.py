@@ -1,60 +1,113 @@
-"""What a family produces, and the parts of a Hugging Face config that families share."""
+"""What a family produces: a decoder, and where in the checkpoint each of its nodes is."""
 
-import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families.settings import Settings
-from sharktank_like.models.layers import Rotary
+from sharktank_like.models.layers import Attention
 from sharktank_like.ops.tokenwise import Activation
 
 ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
+    "gelu_python": "gelu",
     "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
 
 
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some of a module's `total` output channels, in the order in which a node wants them."""
+
+    picked: torch.Tensor
+    total: int
+
+
+@dataclass(frozen=True)
+class Module:
+    """A module of the checkpoint, and how a node differs from it."""
+
+    name: str
+    """`{}` stands for a block's number. With `{expert}` too, there is a module for each expert."""
+    rows: Rows | None = None
+    transposed: bool = False
+    """Whether a float weight is [in, out]. The quantized formats are [out, in] regardless."""
+    bare: bool = False
+    """Whether the weight is stored under `name` itself, with no `.weight`."""
+    unit_rows: bool = False
+    """Whether the model scales each row to length 1 before it uses the weight."""
+
+
+Place = str | Module | tuple[Module, ...]
+"""A module, or only its name, or the several forms in which checkpoints hold it."""
+
+
 @dataclass(frozen=True)
 class Translation:
     decoder: Decoder
-    names: Mapping[str, str]
-    """From our nodes to the checkpoint's modules. `{}` stands for a block's number."""
+    names: Mapping[str, Place]
+    """By our nodes, with `{}` for a block's number. It may list nodes that the decoder lacks."""
     biased: Collection[str]
     """The nodes, as in `names`, that have a bias."""
     tied: bool
     """Whether the head is the embedding table."""
+    constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The weights of nodes, as in `names`, that the checkpoint has no module for."""
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    """Patterns for stored tensors that are not used, each with the reason that a notice gives."""
 
 
-def read_rotary(config: Settings, dim: int, context_length: int) -> Rotary:
-    """Reads both spellings: `rope_theta` with `rope_scaling`, and `rope_parameters`."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    for settings in (config, rope):
-        settings.expect(partial_rotary_factor=1)
-    base = rope.number("rope_theta", config.number("rope_theta", 10000))
-    kinds = {kind: kind for kind in ("default", "linear", "llama3")}
-    kind = rope.choice("rope_type" if "rope_type" in rope else "type", kinds, "default")
-    if kind == "default":
-        return Rotary(base)
-    if kind == "linear":
-        return Rotary(base, (rope.number("factor"),) * (dim // 2))
-    return Rotary(base, _llama3_divisors(rope, Rotary(base).frequencies(dim), context_length))
+def fused_attention(
+    name: str, attention: Attention, *, per_kv_head: bool = False, transposed: bool = False
+) -> dict[str, Place]:
+    """For one module that holds Q, K and V: one after the other, or so for each KV head in turn."""
+    heads = (attention.head_count, attention.kv_head_count, attention.kv_head_count)
+    groups, total = attention.kv_head_count if per_kv_head else 1, sum(heads) * attention.head_dim
+    sizes = [count * attention.head_dim // groups for count in heads]
+    parts = torch.arange(total).view(groups, -1).split(sizes, 1)
+    return {
+        f"blk.{{}}.attn_{letter}": Module(name, Rows(part.flatten(), total), transposed)
+        for letter, part in zip("qkv", parts, strict=True)
+    }
 
 
-def _llama3_divisors(
-    rope: Settings, frequencies: tuple[float, ...], context_length: int
-) -> tuple[float, ...]:
-    """Channels that turned often within the original context stay; slow ones are slowed more."""
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    if high <= low:
-        rope.refuse("high_freq_factor", "it must exceed low_freq_factor")
-    original_length = rope.size("original_max_position_embeddings", context_length)
-    turns = torch.tensor(frequencies, dtype=torch.float64) * original_length / math.tau
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return tuple((1 / (kept + (1 - kept) / rope.number("factor"))).float().tolist())
+def paired_rotary(queries: str, keys: str, attention: Attention) -> dict[str, Place]:
+    """For modules that keep the channels that turn together side by side. We keep them apart."""
+    assert attention.rotary is not None
+    turning = attention.rotary.width or attention.head_dim
+    order = [*range(0, turning, 2), *range(1, turning, 2), *range(turning, attention.head_dim)]
+
+    def reordered(name: str, heads: int) -> Module:
+        total = heads * attention.head_dim
+        return Module(name, Rows(torch.arange(total).view(heads, -1)[:, order].flatten(), total))
+
+    return {
+        "blk.{}.attn_q": reordered(queries, attention.head_count),
+        "blk.{}.attn_k": reordered(keys, attention.kv_head_count),
+    }
+
+
+def expert_stacks(
+    each: str, stacked: str, projections: tuple[str, str, str], width: int, transposed: bool = False
+) -> dict[str, Place]:
+    """Experts come as modules under `each`, whose `projections` are gate, up and down, or as the
+    two tensors `gate_up_proj` and `down_proj` under `stacked`.
+    """
+    gate, up = (Rows(half, 2 * width) for half in torch.arange(2 * width).chunk(2))
+    whole = {
+        "gate": Module(f"{stacked}.gate_up_proj", gate, transposed, bare=True),
+        "up": Module(f"{stacked}.gate_up_proj", up, transposed, bare=True),
+        "down": Module(f"{stacked}.down_proj", None, transposed, bare=True),
+    }
+    return {
+        f"blk.{{}}.ffn_{part}_exps": (Module(f"{each}.{{expert}}.{projection}"), whole[part])
+        for part, projection in zip(whole, projections, strict=True)
+    }

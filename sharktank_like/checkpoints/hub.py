@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from sharktank_like.checkpoints.huggingface import translate_config
+from sharktank_like.checkpoints.tokenizer_files import OLDER_FILES
 from sharktank_like.support.errors import InputError
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -18,6 +19,11 @@ _NEEDED_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
+_STAND_INS = {
+    "model*.safetensors": ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
+    "tokenizer.json": list(OLDER_FILES),
+}
+"""What to fetch for a model that lacks a file."""
 
 
 def could_be_name(source: str) -> bool:
@@ -33,7 +39,11 @@ def download(name: str) -> Path:
     try:
         config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
         translate_config(config.parent)  # refuse a model before downloading its weights
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_NEEDED_FILES))
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_NEEDED_FILES))
+        for usual, older in _STAND_INS.items():
+            if not any(folder.glob(usual)):
+                huggingface_hub.snapshot_download(name, allow_patterns=older)
+        return folder
     except errors.GatedRepoError:
         raise InputError(
             f"{name} is a gated model: accept its terms on its hub page, then run `hf auth login`"

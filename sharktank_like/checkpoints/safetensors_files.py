@@ -7,9 +7,9 @@ from pathlib import Path
 import safetensors
 import torch
 
+from sharktank_like.checkpoints.shards import indexed_files, read_each
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import read_json, require_file
-from sharktank_like.support.records import from_json
+from sharktank_like.support.files import require_file
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
@@ -28,12 +28,7 @@ _DTYPES = {
 
 
 def read_safetensors(folder: Path) -> dict[str, InferenceTensor]:
-    tensors: dict[str, InferenceTensor] = {}
-    for path in _list_files(folder):
-        for name, tensor in _read_file(path).items():
-            if tensors.setdefault(name, tensor) is not tensor:
-                raise InputError(f"{name} is in {path.name} and in another file of {folder}")
-    return tensors
+    return read_each(_list_files(folder), _read_file)
 
 
 def _list_files(folder: Path) -> list[Path]:
@@ -43,12 +38,8 @@ def _list_files(folder: Path) -> list[Path]:
     if not index.exists():
         if paths := sorted(folder.glob("*.safetensors")):
             return paths
-        raise InputError(f"{folder} has no .safetensors files")
-    files = from_json(dict[str, str], read_json(index).get("weight_map"), f"{index}: weight_map")
-    for name in files.values():
-        if Path(name).name != name or name == "..":
-            raise InputError(f"{index} names {name!r}, which is outside its folder")
-    return [folder / name for name in sorted(set(files.values()))]
+        raise InputError(f"{folder} has no .safetensors files, and no pytorch_model.bin")
+    return indexed_files(index)
 
 
 def _read_file(path: Path) -> dict[str, InferenceTensor]:

@@ -7,12 +7,21 @@ from pathlib import Path
 
 import torch
 
+from sharktank_like.checkpoints.shards import indexed_files, read_each
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import require_file
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
 _ZIP_MAGIC = b"PK\x03\x04"
+
+
+def read_torch_folder(folder: Path) -> dict[str, InferenceTensor]:
+    """`pytorch_model.bin`, or the files that its index lists."""
+    single = folder / "pytorch_model.bin"
+    is_whole = single.exists() or single.is_symlink()
+    paths = [single] if is_whole else indexed_files(folder / "pytorch_model.bin.index.json")
+    return read_each(paths, read_torch_file)
 
 
 def read_torch_file(path: Path) -> dict[str, InferenceTensor]:

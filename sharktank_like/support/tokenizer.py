@@ -25,9 +25,9 @@ class Tokenizer:
     """What the template may refer to, such as `bos_token`."""
 
     @classmethod
-    def from_folder(cls, folder: Path) -> "Tokenizer | None":
+    def from_folder(cls, folder: Path, definition: str | None = None) -> "Tokenizer | None":
         """Reads the files of a Hugging Face folder or a bundle, if it has them."""
-        if not (folder / DEFINITION_FILE).exists():
+        if definition is None and not (folder / DEFINITION_FILE).exists():
             return None
         settings: dict[str, Any] = {}
         for name in (_SPECIAL_TOKENS_FILE, SETTINGS_FILE):
@@ -43,7 +43,7 @@ class Tokenizer:
             for name in _SPECIAL_TOKENS
             if (token := settings.get(name))
         }
-        return cls(read_text(folder / DEFINITION_FILE), template, special_tokens)
+        return cls(definition or read_text(folder / DEFINITION_FILE), template, special_tokens)
 
     def save(self, folder: Path) -> None:
         (folder / DEFINITION_FILE).write_text(self.definition, encoding="utf-8")

@@ -1,0 +1,40 @@
+"""Edits that make a family's blocks out of Llama's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.layers import Block
+
+_SLIDING = {"full_attention": False, "sliding_attention": True}
+
+
+def with_blocks(decoder: Decoder, edit: Callable[[int, Block], Block]) -> Decoder:
+    return replace(decoder, blocks=tuple(edit(i, block) for i, block in enumerate(decoder.blocks)))
+
+
+def with_attention(block: Block, **changes: Any) -> Block:
+    return replace(block, attention=replace(block.attention, **changes))
+
+
+def with_windows(
+    decoder: Decoder,
+    config: Settings,
+    *,
+    is_on: bool = True,
+    first: int = 0,
+    per_layer: bool = True,
+) -> Decoder:
+    """`sliding_window` applies from the block `first` on, or as `layer_types` says."""
+    window = config.size("sliding_window") if is_on and "sliding_window" in config else None
+    usual = [window is not None and index >= first for index in range(len(decoder.blocks))]
+    sliding = config.per_block("layer_types", _SLIDING, usual)
+    if any(sliding) and window is None:
+        config.refuse("layer_types", "sliding layers need a sliding_window that is turned on")
+    if sliding != usual and not per_layer:
+        config.refuse("layer_types", "in this family, all layers attend alike")
+    return with_blocks(
+        decoder, lambda i, block: with_attention(block, window=window if sliding[i] else None)
+    )

@@ -1,0 +1,45 @@
+"""Bloom: ALiBi, a norm on the embedding, and Q, K and V fused head by head."""
+
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
+from sharktank_like.models.families.translation import Place, Translation, fused_attention
+from sharktank_like.models.layers import Attention, Block, FeedForward, Norm
+from sharktank_like.models.positions import alibi_slopes
+
+FUSED_ATTENTION = "transformer.h.{}.self_attention.query_key_value"
+NAMES: dict[str, Place] = {
+    "token_embd": "transformer.word_embeddings",
+    "token_embd_norm": "transformer.word_embeddings_layernorm",
+    "blk.{}.attn_norm": "transformer.h.{}.input_layernorm",
+    "blk.{}.attn_output": "transformer.h.{}.self_attention.dense",
+    "blk.{}.ffn_norm": "transformer.h.{}.post_attention_layernorm",
+    "blk.{}.ffn_up": "transformer.h.{}.mlp.dense_h_to_4h",
+    "blk.{}.ffn_down": "transformer.h.{}.mlp.dense_4h_to_h",
+    "output_norm": "transformer.ln_f",
+    "output": "lm_head",
+}
+_SLICED = ("blk.{}.attn_output", "blk.{}.ffn_down")
+_SLICED_BIASES = ("*.self_attention.dense.bias", "*.dense_4h_to_h.bias")
+
+
+def translate(config: Settings) -> Translation:
+    width = config.size(config.spelling("n_embed", "hidden_size"))
+    heads = config.size(config.spelling("num_attention_heads", "n_head"))
+    depth = config.size(config.spelling("num_hidden_layers", "n_layer"), most=MOST_BLOCKS)
+    norm = Norm(config.number("layer_norm_epsilon", 1e-5), centred=True)
+    attention = Attention(heads, heads, width // heads, rotary=None, slopes=alibi_slopes(heads))
+    from_norm = config.flag("apply_residual_connection_post_layernorm", False)
+    feed_forward = FeedForward(4 * width, "gelu_tanh", gated=False)
+    block = Block(attention, feed_forward, norm, "from_norm" if from_norm else "sequential")
+    length = config.size("seq_length", 2048)
+    decoder = Decoder(
+        config.size("vocab_size"), width, length, (block,) * depth, norm, embedding_norm=True
+    )
+    names = NAMES | fused_attention(FUSED_ATTENTION, attention, per_kv_head=True)
+    biased, skipped = names.keys() - {"token_embd", "output"}, {}
+    if config.flag("slow_but_exact", False) and config.size("pretraining_tp", 1) > 1:
+        biased -= set(_SLICED)
+        reason = "with slow_but_exact, transformers leaves these biases out, and so do we"
+        skipped = dict.fromkeys(_SLICED_BIASES, reason)
+    tied = config.flag("tie_word_embeddings", True)
+    return Translation(decoder, names, biased, tied, skipped=skipped)

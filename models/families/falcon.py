@@ -1,0 +1,56 @@
+"""Falcon: multi-query, the new decoder with grouped queries, and the ALiBi models."""
+
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families import bloom
+from sharktank_like.models.families.rope import read_rotary
+from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
+from sharktank_like.models.families.translation import ACTIVATIONS, Translation, fused_attention
+from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Residual
+from sharktank_like.models.positions import alibi_slopes
+
+_PARALLEL_NORMS = {
+    "blk.{}.attn_norm": "transformer.h.{}.ln_attn",
+    "blk.{}.ffn_norm": "transformer.h.{}.ln_mlp",
+}
+
+
+def translate(config: Settings) -> Translation:
+    config = config.with_defaults(multi_query=True, parallel_attn=True)
+    width = config.size(config.spelling("n_embed", "hidden_size"))
+    is_new = config.flag("new_decoder_architecture", False)
+    attention, length = _read_attention(config, width, is_new)
+    activation = config.choice("activation", ACTIVATIONS, "gelu")
+    feed_forward = FeedForward(config.size("ffn_hidden_size", 4 * width), activation, gated=False)
+    norm = Norm(config.number("layer_norm_epsilon", 1e-5), centred=True)
+    block = Block(attention, feed_forward, norm, _read_residual(config, is_new))
+    blocks = (block,) * config.size("num_hidden_layers", most=MOST_BLOCKS)
+
+    names = bloom.NAMES | fused_attention(bloom.FUSED_ATTENTION, attention, per_kv_head=True)
+    if block.residual == "parallel":
+        names |= _PARALLEL_NORMS
+    biased = {node for node in names if node.endswith("_norm")}
+    if config.flag("bias", False):
+        biased |= names.keys() - {"token_embd", "output"}
+    decoder = Decoder(config.size("vocab_size"), width, length, blocks, norm)
+    return Translation(decoder, names, biased, config.flag("tie_word_embeddings", True))
+
+
+def _read_attention(config: Settings, width: int, is_new: bool) -> tuple[Attention, int]:
+    heads = config.size("num_attention_heads")
+    is_multi_query = config.flag("multi_query", False) and not is_new
+    sizes = heads, 1 if is_multi_query else config.size("num_kv_heads", heads), width // heads
+    if config.flag("alibi", False):
+        slopes = alibi_slopes(heads, (width / heads) ** -0.5)  # it adds them before it scales
+        return Attention(*sizes, None, slopes=slopes), config.size("max_position_embeddings", 2048)
+    rotary, length = read_rotary(config, width // heads)
+    return Attention(*sizes, rotary), length
+
+
+def _read_residual(config: Settings, is_new: bool) -> Residual:
+    if not config.flag("parallel_attn", False):
+        if is_new:
+            config.refuse("parallel_attn", "new_decoder_architecture needs it")
+        return "sequential"
+    most = 2 if is_new else 1
+    norms = config.size("num_ln_in_parallel_attn", most, most)
+    return "parallel" if norms == 2 else "parallel_one_norm"

@@ -1,0 +1,57 @@
+"""GPT-2: learned positions, layer norm, and weights that are stored transposed."""
+
+from dataclasses import replace
+
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families.blocks import with_attention, with_blocks
+from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
+from sharktank_like.models.families.translation import (
+    ACTIVATIONS,
+    Module,
+    Place,
+    Translation,
+    fused_attention,
+)
+from sharktank_like.models.layers import Attention, Block, FeedForward, Norm
+
+_NAMES: dict[str, Place] = {
+    "token_embd": "transformer.wte",
+    "position_embd": "transformer.wpe",
+    "blk.{}.attn_norm": "transformer.h.{}.ln_1",
+    "blk.{}.attn_output": Module("transformer.h.{}.attn.c_proj", transposed=True),
+    "blk.{}.ffn_norm": "transformer.h.{}.ln_2",
+    "blk.{}.ffn_up": Module("transformer.h.{}.mlp.c_fc", transposed=True),
+    "blk.{}.ffn_down": Module("transformer.h.{}.mlp.c_proj", transposed=True),
+    "output_norm": "transformer.ln_f",
+    "output": "lm_head",
+}
+
+
+def translate(config: Settings) -> Translation:
+    config.expect(add_cross_attention=False)
+    decoder = replace(read_decoder(config, 1024), learned_positions=True)
+    attention = decoder.blocks[0].attention
+    scale = attention.head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
+    by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
+    decoder = with_blocks(
+        decoder, lambda i, block: with_attention(block, scale=scale / (i + 1 if by_depth else 1))
+    )
+    names = _NAMES | fused_attention("transformer.h.{}.attn.c_attn", attention, transposed=True)
+    biased = names.keys() - {"token_embd", "position_embd", "output"}
+    return Translation(decoder, names, biased, config.flag("tie_word_embeddings", True))
+
+
+def read_decoder(config: Settings, usual_length: int) -> Decoder:
+    """The options that GPT-2 shares with GPT-J. The result has no positions yet."""
+    width = config.size(config.spelling("hidden_size", "n_embd"))
+    heads = config.size(config.spelling("num_attention_heads", "n_head"))
+    depth = config.size(config.spelling("num_hidden_layers", "n_layer"), most=MOST_BLOCKS)
+    length = config.size(config.spelling("max_position_embeddings", "n_positions"), usual_length)
+    activation = config.choice("activation_function", ACTIVATIONS, "gelu_new")
+    norm = Norm(config.number("layer_norm_epsilon", 1e-5), centred=True)
+    block = Block(
+        Attention(heads, heads, width // heads, rotary=None),
+        FeedForward(config.size("n_inner", 4 * width), activation, gated=False),
+        norm,
+    )
+    return Decoder(config.size("vocab_size"), width, length, (block,) * depth, norm)

@@ -1,0 +1,36 @@
+"""GPT-J: attention and the feed-forward layer side by side, and rotary on part of each head."""
+
+from dataclasses import replace
+
+from sharktank_like.models.families import gpt2
+from sharktank_like.models.families.blocks import with_blocks
+from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.translation import Translation, paired_rotary
+from sharktank_like.models.layers import Rotary
+
+_BIASED_NAMES = {
+    "blk.{}.attn_norm": "transformer.h.{}.ln_1",
+    "blk.{}.ffn_up": "transformer.h.{}.mlp.fc_in",
+    "blk.{}.ffn_down": "transformer.h.{}.mlp.fc_out",
+    "output_norm": "transformer.ln_f",
+    "output": "lm_head",
+}
+_ATTENTION = "transformer.h.{}.attn"
+
+
+def translate(config: Settings) -> Translation:
+    config = config.with_defaults(rotary_dim=64)
+    decoder = gpt2.read_decoder(config, 2048)
+    plain = decoder.blocks[0].attention
+    attention = replace(plain, rotary=Rotary(width=config.size("rotary_dim", plain.head_dim)))
+    decoder = with_blocks(
+        decoder, lambda _, block: replace(block, attention=attention, residual="parallel_one_norm")
+    )
+    names = {
+        "token_embd": "transformer.wte",
+        **paired_rotary(f"{_ATTENTION}.q_proj", f"{_ATTENTION}.k_proj", attention),
+        "blk.{}.attn_v": f"{_ATTENTION}.v_proj",
+        "blk.{}.attn_output": f"{_ATTENTION}.out_proj",
+        **_BIASED_NAMES,
+    }
+    return Translation(decoder, names, _BIASED_NAMES, config.flag("tie_word_embeddings", False))

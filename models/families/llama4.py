@@ -1,0 +1,105 @@
+"""Llama 4's language model, by itself or out of the multimodal checkpoint."""
+
+from dataclasses import replace
+
+import torch
+
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families import llama
+from sharktank_like.models.families.blocks import with_blocks
+from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.translation import (
+    Place,
+    Translation,
+    expert_stacks,
+    paired_rotary,
+)
+from sharktank_like.models.layers import Attention, FeedForward, Mixture, Norm
+from sharktank_like.ops.attention import Temperature
+
+_DEFAULTS = {
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5e5,
+    "intermediate_size_mlp": 16384,
+    "attention_chunk_size": 8192,
+}
+_CHUNKED = {"full_attention": False, "chunked_attention": True}
+_VISION = ("vision_model.*", "multi_modal_projector.*")
+
+
+def translate_multimodal(config: Settings) -> Translation:
+    text = translate(config.section("text_config"), "language_model.")
+    return replace(text, skipped=dict.fromkeys(_VISION, "only the language model is read"))
+
+
+def translate(config: Settings, prefix: str = "") -> Translation:
+    config = config.with_defaults(**_DEFAULTS)
+    plain = llama.read_decoder(config)
+    attentions, feed_forwards = _read_attentions(config, plain), _read_feed_forwards(config, plain)
+    decoder = with_blocks(
+        plain,
+        lambda i, block: replace(block, attention=attentions[i], feed_forward=feed_forwards[i]),
+    )
+    attention = plain.blocks[0].attention
+    return Translation(
+        decoder,
+        _names(prefix, attention, config.size("intermediate_size")),
+        llama.ATTENTION_NAMES if config.flag("attention_bias", False) else (),
+        llama.is_tied(config),
+        {f"blk.{{}}.attn_{letter}_norm": torch.ones(attention.head_dim) for letter in "qk"},
+    )
+
+
+def _read_attentions(config: Settings, plain: Decoder) -> list[Attention]:
+    turning = plain.blocks[0].attention
+    temperature = Temperature(config.number("attn_scale", 0.1), config.size("floor_scale", 8192))
+    is_tuned = config.get("attn_temperature_tuning", True)  # the first configs give a number
+    still = replace(turning, rotary=None, temperature=temperature if is_tuned else None)
+    if config.flag("use_qk_norm", True):
+        # Its norm comes after rotary and has no weights. Turning keeps a head's length, so the norm
+        # can come first, and then it cancels rotary's magnitude everywhere but in its epsilon.
+        assert turning.rotary is not None
+        norm = Norm(plain.norm.epsilon / turning.rotary.magnitude**2)
+        turning = replace(turning, rotary=replace(turning.rotary, magnitude=1.0), qk_norm=norm)
+
+    interval = config.size("no_rope_layer_interval", 4)
+    usual = [(index + 1) % interval != 0 for index in range(len(plain.blocks))]
+    turns = config.per_block("no_rope_layers", {0: False, 1: True}, usual)  # 1 means with rotary
+    has_chunks = "attention_chunk_size" in config
+    chunked = config.per_block("layer_types", _CHUNKED, [has_chunks and turn for turn in turns])
+    chunks = [config.size("attention_chunk_size") if each else None for each in chunked]
+    return [
+        replace(turning if turn else still, chunk=chunk)
+        for turn, chunk in zip(turns, chunks, strict=True)
+    ]
+
+
+def _read_feed_forwards(config: Settings, plain: Decoder) -> list[FeedForward | Mixture]:
+    expert, count = llama.read_feed_forward(config), len(plain.blocks)
+    sizes = config.size("num_local_experts", 16), config.size("num_experts_per_tok", 1)
+    step = config.size("interleave_moe_layer_step", 1)
+    sparse = config.block_numbers("moe_layers", range(step - 1, count, step))
+    return [
+        Mixture(expert, *sizes, "sigmoid", weighs_inputs=True, shared=expert)
+        if index in sparse
+        else llama.read_feed_forward(config, "intermediate_size_mlp")
+        for index in range(count)
+    ]
+
+
+def _names(prefix: str, attention: Attention, expert_width: int) -> dict[str, Place]:
+    names = {node: prefix + module for node, module in llama.NAMES.items()}
+    layer = prefix + "model.layers.{}.feed_forward"
+    for part in ("gate", "up", "down"):
+        names[f"blk.{{}}.ffn_{part}"] = f"{layer}.{part}_proj"
+        names[f"blk.{{}}.ffn_{part}_shexp"] = f"{layer}.shared_expert.{part}_proj"
+    experts, projections = f"{layer}.experts", ("gate_proj", "up_proj", "down_proj")
+    return {
+        **names,
+        **paired_rotary(names["blk.{}.attn_q"], names["blk.{}.attn_k"], attention),
+        "blk.{}.ffn_gate_inp": f"{layer}.router",
+        **expert_stacks(experts, experts, projections, expert_width, transposed=True),
+    }

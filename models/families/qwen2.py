@@ -1,0 +1,66 @@
+"""Qwen2, with biases on Q, K and V; Qwen3, with norms on Q and K instead; and Qwen3-MoE."""
+
+from dataclasses import replace
+
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families import llama
+from sharktank_like.models.families.blocks import with_attention, with_blocks, with_windows
+from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.translation import Place, Translation, expert_stacks
+from sharktank_like.models.layers import Block, Mixture
+
+_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
+_QWEN3_NAMES: dict[str, Place] = {
+    **llama.NAMES,
+    "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
+    "blk.{}.attn_k_norm": "model.layers.{}.self_attn.k_norm",
+    "blk.{}.ffn_gate_inp": "model.layers.{}.mlp.gate",
+}
+_EXPERTS = "model.layers.{}.mlp.experts"
+
+
+def translate(config: Settings) -> Translation:
+    biased = [f"blk.{{}}.attn_{letter}" for letter in "qkv"]
+    return Translation(_read_dense(config), llama.NAMES, biased, llama.is_tied(config))
+
+
+def translate_qwen3(config: Settings) -> Translation:
+    return _qwen3(config, _read_dense(config.with_defaults(head_dim=128)), _QWEN3_NAMES)
+
+
+def translate_qwen3_moe(config: Settings) -> Translation:
+    config = config.with_defaults(num_key_value_heads=4, **_DEFAULTS)
+    is_on = config.flag("use_sliding_window", False)
+    decoder = with_windows(llama.read_decoder(config), config, is_on=is_on, per_layer=False)
+    count_key = config.spelling("num_experts", "num_local_experts")
+    if config.get(count_key) == 0:
+        return _qwen3(config, decoder, _QWEN3_NAMES)
+    expert = llama.read_feed_forward(config, "moe_intermediate_size")
+    mixture = Mixture(
+        expert,
+        config.size(count_key, 128),
+        config.size("num_experts_per_tok", 8),
+        "softmax_of_chosen" if config.flag("norm_topk_prob", False) else "softmax_of_all",
+    )
+    step, dense = config.size("decoder_sparse_step", 1), config.block_numbers("mlp_only_layers", ())
+
+    def mix(index: int, block: Block) -> Block:
+        is_dense = index in dense or (index + 1) % step
+        return block if is_dense else replace(block, feed_forward=mixture)
+
+    projections = ("gate_proj", "up_proj", "down_proj")
+    stacks = expert_stacks(_EXPERTS, _EXPERTS, projections, expert.hidden_width)
+    return _qwen3(config, with_blocks(decoder, mix), _QWEN3_NAMES | stacks)
+
+
+def _read_dense(config: Settings) -> Decoder:
+    config = config.with_defaults(num_key_value_heads=32, **_DEFAULTS)
+    first = 0 if config.get("max_window_layers") == 0 else config.size("max_window_layers", 28)
+    is_on = config.flag("use_sliding_window", False)
+    return with_windows(llama.read_decoder(config), config, is_on=is_on, first=first)
+
+
+def _qwen3(config: Settings, decoder: Decoder, names: dict[str, Place]) -> Translation:
+    decoder = with_blocks(decoder, lambda _, block: with_attention(block, qk_norm=block.norm))
+    biased = llama.ATTENTION_NAMES if config.flag("attention_bias", False) else ()
+    return Translation(decoder, names, biased, llama.is_tied(config))

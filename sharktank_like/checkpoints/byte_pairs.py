@@ -1,0 +1,77 @@
+"""Byte-level BPE, from `vocab.json` with `merges.txt`, or from a tiktoken file."""
+
+import base64
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+
+from sharktank_like.support.files import read_json, read_text
+
+
+@dataclass(frozen=True)
+class Rule:
+    words: str
+    """A pattern for the runs of text that no token reaches across."""
+    composes_accents: bool = False
+
+
+GPT2 = Rule(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
+QWEN = Rule(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    composes_accents=True,
+)
+
+# In a vocabulary, a visible byte is the character of that number, and the others follow from 256.
+_HIDDEN_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_STAND_INS = {byte: 256 + place for place, byte in enumerate(_HIDDEN_BYTES)}
+
+
+def read_merges(
+    vocabulary: Path, merges: Path, rule: Rule, added: Mapping[int, str], has_space: bool
+) -> Any:
+    ids = read_json(vocabulary) | {text: number for number, text in added.items()}
+    lines = read_text(merges).split("\n")
+    pairs: list[Any] = [
+        tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
+    ]
+    return _byte_level(models.BPE(ids, pairs), rule, has_space)
+
+
+def read_ranks(path: Path, rule: Rule) -> Any:
+    """Each line has a token's bytes in base 64, and its rank, which is also its id."""
+    ids = {
+        base64.b64decode(text, validate=True).decode("latin-1").translate(_STAND_INS): int(rank)
+        for text, rank in (line.split() for line in read_text(path).splitlines() if line)
+    }
+    merges = merges_of(sorted(ids, key=ids.__getitem__))
+    return _byte_level(models.BPE(ids, merges, ignore_merges=True), rule, has_space=False)
+
+
+def merges_of(tokens: Iterable[str]) -> list[tuple[str, str]]:
+    """For a tokenizer that joins whichever neighbours make the earliest of `tokens`."""
+    known = dict.fromkeys(tokens)
+    return [
+        (token[:cut], token[cut:])
+        for token in known
+        for cut in range(1, len(token))
+        if token[:cut] in known and token[cut:] in known
+    ]
+
+
+def _byte_level(model: Any, rule: Rule, has_space: bool) -> Any:
+    backend = tokenizers.Tokenizer(model)
+    steps: list[Any] = [normalizers.NFC()] if rule.composes_accents else []
+    if has_space:
+        steps += [normalizers.Prepend(" "), normalizers.Replace(Regex(r"\A  "), " ")]
+    backend.normalizer = normalizers.Sequence(steps)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(rule.words), "isolated"), to_bytes]
+    )
+    backend.decoder = decoders.ByteLevel()
+    return backend

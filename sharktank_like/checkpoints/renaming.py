@@ -1,0 +1,189 @@
+"""Applies a family's name table: renames, transposes, unfuses and stacks, without reading yet."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import torch
+
+from sharktank_like.models.families.translation import Module, Place, Rows, Translation
+from sharktank_like.models.nodes import ExpertsNode, Node, Slot, find_problems, guarded
+from sharktank_like.support.errors import InputError, raise_problems
+from sharktank_like.support.reporting import notice
+from sharktank_like.types.planes import Plane
+from sharktank_like.types.quantizers import StaticScaledQuantizer
+from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor, stack
+from sharktank_like.types.theta import Theta
+
+_RECOMPUTED_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+_IN_BLOCK = re.compile(r"blk\.(\d+)\.")
+
+
+def rename(stored: Mapping[str, Leaf], translation: Translation, heading: str) -> Theta:
+    """Refuses missing, misshapen and leftover tensors under `heading`, by their stored names."""
+    importer = _Importer(stored, translation)
+    for name, node in translation.decoder.nodes().items():
+        importer.add_node(name, node)
+    leaves, labels = importer.leaves, importer.labels
+    if translation.tied:
+        _tie(leaves)
+    problems = [*find_problems(leaves, importer.slots, labels), *importer.problems]
+    raise_problems(heading, [*problems, *_leftovers(stored, importer.used, translation.skipped)])
+    if importer.widened:
+        notice(
+            f"the experts of {len(importer.widened)} stacks have input scales of their own; each "
+            f"stack takes its largest (such as {importer.widened[0]})"
+        )
+    return Theta({name: guarded(leaf, labels[name]) for name, leaf in leaves.items()})
+
+
+class _Importer:
+    def __init__(self, stored: Mapping[str, Leaf], translation: Translation) -> None:
+        self.stored, self.translation = stored, translation
+        self.leaves: dict[str, Leaf] = {}
+        self.slots: dict[str, Slot] = {}
+        self.labels: dict[str, str] = {}
+        self.used: set[str] = set()
+        self.problems: list[str] = []
+        self.widened: list[str] = []
+        # A model that was saved without its head lacks the outermost name, such as `transformer`.
+        outermost = _forms(translation.names["token_embd"])[0].name.partition(".")[0] + "."
+        self._dropped = "" if any(name.startswith(outermost) for name in stored) else outermost
+
+    def add_node(self, name: str, node: Node) -> None:
+        translation, match = self.translation, _IN_BLOCK.match(name)
+        pattern, block = _IN_BLOCK.sub("blk.{}.", name), int(match[1]) if match else 0
+        if pattern in translation.constants:
+            self.slots[f"{name}.weight"] = node.slots()["weight"]
+            self.leaves[f"{name}.weight"] = PrimitiveTensor(translation.constants[pattern])
+            self.labels[f"{name}.weight"] = f"{name}.weight"
+            return
+        if pattern not in translation.names:
+            raise InputError(f"the family's names do not say where {pattern} is")
+        forms, count = _forms(translation.names[pattern]), _expert_count(node)
+        is_stored = (f for f in forms if self._names(f, "weight", block, 1)[0] in self.stored)
+        module = next(is_stored, forms[0])
+        for key, slot in {"q_input": Slot(None), **node.slots()}.items():
+            if key == "bias" and pattern not in translation.biased:
+                continue
+            leaf_name = f"{name}.{key}"
+            required = key in ("weight", "bias") and not (leaf_name == _HEAD and translation.tied)
+            theirs = self._names(module, key, block, count)
+            if key == "q_cache" and theirs[0] not in self.stored:
+                # Scales that were stored on the attention module arrive under Llama's names.
+                theirs = [f"{theirs[0].rsplit('.', 2)[0]}.{name[-1]}_proj.{key}"]
+            self._add_leaf(leaf_name, replace(slot, required=required), module, theirs)
+
+    def _names(self, module: Module, key: str, block: int, count: int) -> list[str]:
+        """The stored names that make up one leaf."""
+        suffix = "" if module.bare and key == "weight" else f".{key}"
+        experts = range(count if "{expert}" in module.name else 1)
+        pattern = module.name.removeprefix(self._dropped)
+        return [pattern.format(block, expert=expert) + suffix for expert in experts]
+
+    def _add_leaf(self, name: str, slot: Slot, module: Module, theirs: list[str]) -> None:
+        absent = [each for each in theirs if each not in self.stored]
+        self.used.update(theirs)
+        self.labels[name] = f"{(absent or theirs)[0]} ({name})"
+        self.slots[name] = replace(slot, required=slot.required or 0 < len(absent) < len(theirs))
+        if absent:
+            return
+        key = name.rpartition(".")[2]
+        try:
+            parts = [_reshaped(self.stored[each].named(each), module, key) for each in theirs]
+            self.leaves[name] = (
+                self._stacked(parts, name) if "{expert}" in module.name else parts[0]
+            )
+        except InputError as error:
+            self.problems.append(str(error))
+            del self.slots[name]
+
+    def _stacked(self, parts: Sequence[Leaf], name: str) -> Leaf:
+        if name.endswith(".weight"):
+            return stack([part for part in parts if isinstance(part, InferenceTensor)], name)
+        if all(_hold_the_same(parts[0], part) for part in parts):
+            return parts[0]
+        static = [part for part in parts if isinstance(part, StaticScaledQuantizer)]
+        if len(static) < len(parts) or len({part.dtype for part in static}) > 1:
+            raise InputError(f"the experts must share {name}, but they differ in it")
+        self.widened.append(name)
+        return max(static, key=lambda quantizer: float(quantizer.scale.max()))
+
+
+def _forms(place: Place) -> tuple[Module, ...]:
+    if isinstance(place, tuple):
+        return place
+    return (Module(place) if isinstance(place, str) else place,)
+
+
+def _expert_count(node: Node) -> int:
+    return node.count if isinstance(node, ExpertsNode) else 1
+
+
+def _reshaped(leaf: Leaf, module: Module, key: str) -> Leaf:
+    if key not in ("weight", "bias") or not isinstance(leaf, InferenceTensor):
+        return leaf
+    if key == "bias":
+        return _picked(leaf, module.rows, -1)
+    if module.transposed and isinstance(leaf, PrimitiveTensor) and len(leaf.shape) > 1:
+        shape = (*leaf.shape[:-2], leaf.shape[-1], leaf.shape[-2])
+        leaf = PrimitiveTensor(leaf.planes["data"].map(lambda w: w.mT, shape), name=leaf.name)
+    return _picked(_with_unit_rows(leaf) if module.unit_rows else leaf, module.rows, -2)
+
+
+def _picked(tensor: InferenceTensor, rows: Rows | None, axis: int) -> InferenceTensor:
+    if rows is None:
+        return tensor
+    if len(tensor.shape) < -axis or tensor.shape[axis] != rows.total:
+        raise InputError(f"{tensor.name} is {tensor.describe()}, but needs {rows.total} outputs")
+    if (rows.picked.diff() == 1).all():
+        return tensor.narrow(axis, range(int(rows.picked[0]), int(rows.picked[-1]) + 1))
+    return tensor.take_rows(rows.picked)
+
+
+def _with_unit_rows(tensor: InferenceTensor) -> InferenceTensor:
+    dtype = tensor.dtype if isinstance(tensor, PrimitiveTensor) else torch.float32
+
+    def load() -> torch.Tensor:
+        result = torch.empty(tensor.shape, dtype=dtype)
+        for rows, slab in tensor.slabs():
+            result[rows] = torch.nn.functional.normalize(slab.float(), dim=-1)
+        return result
+
+    return PrimitiveTensor(Plane(tensor.shape, dtype, load), name=tensor.name)
+
+
+def _tie(leaves: dict[str, Leaf]) -> None:
+    """A tied table may be stored under either name, or under both."""
+    if _HEAD not in leaves:
+        return
+    head, embedding = leaves[_HEAD], leaves.setdefault(_EMBEDDING, leaves[_HEAD])
+    if head is embedding or _hold_the_same(head, embedding):
+        del leaves[_HEAD]
+    else:
+        notice("the config ties the head to the embedding, but the stored head differs; using it")
+
+
+def _hold_the_same(a: Leaf, b: Leaf) -> bool:
+    pairs = zip(a.planes.values(), b.planes.values(), strict=False)
+    is_alike = (a.to_record(), a.plane_types) == (b.to_record(), b.plane_types)
+    return is_alike and all(p.load().equal(q.load()) for p, q in pairs)
+
+
+def _leftovers(
+    stored: Mapping[str, Leaf], used: set[str], skipped: Mapping[str, str]
+) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for name in stored:
+        if name in used or name.endswith(_RECOMPUTED_BUFFERS):
+            continue
+        reason = next((why for pattern, why in skipped.items() if fnmatchcase(name, pattern)), None)
+        if reason is None:
+            yield f"{name} is not part of this model"
+        else:
+            by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        notice(f"{len(names)} tensors are not used, such as {names[0]}: {reason}")
