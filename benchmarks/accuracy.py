@@ -1,37 +1,70 @@
-"""Perplexity, and KL divergence from the float model, for each scheme."""
+"""Perplexity, KL divergence from the float model, and CPU time, for each scheme."""
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
 
 import sharktank_like as stl
-from sharktank_like.quantization.options import SCHEMES
+from sharktank_like.quantization.catalog import INT4, SCHEMES
+from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.quantization.schemes import apply_scheme
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_engine
 from sharktank_like.runtime.perplexity import measure_perplexity
 from sharktank_like.support.files import read_text
+from sharktank_like.support.flags import as_flags
+from sharktank_like.support.reporting import format_bytes
 
-WINDOW, WINDOWS = 512, 8
+WINDOW, WINDOWS, CALIBRATION_WINDOWS, GROUP_SIZE = 512, 8, 16, 64
+CASES = {
+    **{name: {"scheme": name} for name in SCHEMES},
+    "smoothquant-static": {"scheme": "smoothquant", "static_activations": True},
+    "fp8-cache": {"scheme": "fp8", "quantize_kv": "fp8"},
+    "int8-cache": {"scheme": "int8", "quantize_kv": "int8"},
+    "none": {"scheme": "none"},
+}
+
+
+def options_for(case: dict, calibration: str) -> QuantizeOptions:
+    scheme, options = SCHEMES.get(case["scheme"]), dict(case)
+    if scheme and scheme.codes == INT4:
+        options["group_size"] = GROUP_SIZE
+    if "quantize_kv" in case or (scheme and scheme.needs_calibration):
+        options["calibration"] = calibration
+        options["calibration_samples"], options["calibration_length"] = CALIBRATION_WINDOWS, WINDOW
+    return QuantizeOptions(**options)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="the text to score, such as WikiText-2's raw test split")
+    parser.add_argument("calibration", help="another text, such as its validation split")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--compiled", action="store_true", help="score bundles, not eager torch")
     args = parser.parse_args()
 
-    text, baseline = read_text(args.text), open_engine(args.model, Placement())
-    print("| Scheme | Perplexity | KL | Top-1 agreement |\n|---|---|---|---|")
-    for scheme in args.schemes:
+    text, dataset = read_text(args.text), stl.load(args.model)
+    baseline = open_engine(dataset, Placement())
+    print("| Flags | Size | Perplexity | KL | Top-1 | CPU-seconds |\n|---|---|---|---|---|---|")
+    for case in args.cases:
+        options = options_for(CASES[case], args.calibration)
         with tempfile.TemporaryDirectory() as scratch:
-            stl.build(args.model, Path(scratch, "bundle"), scheme=scheme)
-            engine = open_engine(Path(scratch, "bundle"), Placement())
+            scored, start = Path(scratch, "model.irpa"), time.process_time()
+            quantized = apply_scheme(dataset, options)
+            quantized.save(scored)
+            seconds = time.process_time() - start
+            if args.compiled:
+                stl.build(scored, scored := Path(scratch, "bundle"), scheme="none")
+            engine = open_engine(scored, Placement())
             result = measure_perplexity(engine, text, baseline, WINDOW, WINDOWS)
-        figures = (
-            f"{result.perplexity:.2f} | {result.kl_divergence:.4f} | {result.top1_agreement:.1%}"
+        flags = " ".join(flag for flag in as_flags(options) if "calibration" not in flag)
+        print(
+            f"| `{flags}` | {format_bytes(quantized.nbytes)} | {result.perplexity:.2f} "
+            f"| {result.kl_divergence:.4f} | {result.top1_agreement:.1%} | {seconds:.0f} |",
+            flush=True,
         )
-        print(f"| `{scheme}` | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.export.options import ExportOptions
-from sharktank_like.quantization.options import SCHEMES
 from sharktank_like.support.files import read_text
 from sharktank_like.tools._command import add_switch
 
@@ -31,22 +30,6 @@ def given(args: argparse.Namespace, *records: Any) -> dict[str, Any]:
     """The arguments that are fields of these options records, leaving out those not given."""
     names = (field.name for record in records for field in fields(record))
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-
-
-def add_quantization(parser: argparse.ArgumentParser, default_scheme: str | None = None) -> None:
-    group = parser.add_argument_group("quantization")
-    schemes = "; ".join(f"{name}: {meaning}" for name, meaning in SCHEMES.items())
-    default = default_scheme or "fp8, or none for a source that is already quantized"
-    group.add_argument(
-        "--scheme", choices=SCHEMES, default=default_scheme, help=f"{schemes} (default: {default})"
-    )
-    group.add_argument(
-        "--exclude",
-        action="append",
-        metavar="PATTERN",
-        help="leave these layers alone, such as blk.0, ffn_down or 'attn_[qk]'; repeatable",
-    )
-    add_switch(group, "--quantize-head", "quantize the output head too, untying it if need be")
 
 
 def add_export(parser: argparse.ArgumentParser) -> None:

@@ -7,13 +7,14 @@ from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, show
+from sharktank_like.tools._quantization import add_quantization
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=arguments.SOURCE_HELP)
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the bundle to write")
     arguments.add_prompts(parser, "what to validate on and complete")
-    arguments.add_quantization(parser)
+    add_quantization(parser)
     arguments.add_export(parser)
     arguments.add_placement(parser)
 

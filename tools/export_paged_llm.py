@@ -12,6 +12,7 @@ from sharktank_like.support.files import refuse_overwriting, replacing
 from sharktank_like.support.reporting import notice
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, show
+from sharktank_like.tools._quantization import add_quantization
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output-config", type=Path, metavar="FILE", help="also put config.json here"
     )
-    arguments.add_quantization(parser, default_scheme="none")
+    add_quantization(parser, default_scheme="none")
     arguments.add_export(parser)
 
 

@@ -12,11 +12,11 @@ from sharktank_like.types.dataset import Dataset
 
 
 def prepare(source: Source, quantization: QuantizeOptions, folder: Path) -> tuple[Model, Origin]:
-    """Loads and quantizes. A dataset that has no source to come back to is kept in `folder`."""
+    """Loads and quantizes. A dataset that its source cannot give again is kept in `folder`."""
     dataset = load(source)
     quantization = with_default_scheme(quantization, dataset)
     quantized = apply_scheme(dataset, quantization)
-    if isinstance(source, Dataset):
+    if isinstance(source, Dataset) or quantization.needs_calibration:
         quantized.save(folder / bundle.DATASET)
         kept = Dataset.load(folder / bundle.DATASET)
         return Model.of(kept), Origin(None, kept.fingerprint(), QuantizeOptions("none"))

@@ -1,30 +1,101 @@
 """Rounds a weight to its nearest codes, on demand and a slab of rows at a time."""
 
+from collections.abc import Callable
+
 import torch
 
+from sharktank_like.quantization.catalog import INT4, Scheme
+from sharktank_like.quantization.grids import BITS, Grid, GridFitter, fits_f16_scales, layout_for
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.reporting import notice
+from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.layouts import WHOLE, ScaledLayout
+from sharktank_like.types.packing import pack_bits, packed_size
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
-from sharktank_like.types.quantizers import encode, scale_for
+from sharktank_like.types.quantizers import DynamicScaledQuantizer, encode, scale_for
 from sharktank_like.types.tensors import InferenceTensor
 
 
-def round_weight(
+def round_weight(weight: InferenceTensor, scheme: Scheme) -> InferenceTensor:
+    """Each matrix of a stack of experts has scales of its own."""
+    if scheme.codes == INT4:
+        return _round_in_groups(weight, scheme)
+    return _round_scaled(weight, parse_dtype(scheme.codes), scheme.weights_per_channel)
+
+
+def dynamic_quantizer(scheme: Scheme) -> DynamicScaledQuantizer | None:
+    if scheme.inputs is None or scheme.inputs == "static":
+        return None
+    return DynamicScaledQuantizer(dtype=parse_dtype(scheme.codes), per=scheme.inputs)
+
+
+def grouped_tensor(codes: torch.Tensor, grid: Grid, fitter: GridFitter) -> PlanarQuantizedTensor:
+    planes = {"codes": pack_bits(codes, BITS), "scale": grid.scale[..., 0].to(fitter.scale_dtype)}
+    if fitter.layout.has_zero:
+        planes["zero"] = grid.zero[..., 0].to(torch.uint8)
+    on_host = {key: plane.cpu() for key, plane in planes.items()}
+    return PlanarQuantizedTensor(codes.shape, fitter.layout, on_host)
+
+
+def _round_scaled(
     weight: InferenceTensor, dtype: torch.dtype, per_channel: bool
 ) -> PlanarQuantizedTensor:
     def compute_scale() -> torch.Tensor:
-        amax = torch.cat([slab.abs().amax(1, keepdim=True) for _, slab in weight.slabs()])
-        return scale_for(amax if per_channel else amax.amax(0, keepdim=True), dtype)
+        amax = torch.cat([slab.abs().amax(-1, keepdim=True) for _, slab in weight.slabs()])
+        return scale_for(amax if per_channel else amax.amax(-2, keepdim=True), dtype)
 
     def compute_codes() -> torch.Tensor:
         codes = torch.empty(weight.shape, dtype=dtype)
-        scales = scale.load().expand(len(codes), 1)
+        scales = scale.load().expand(*weight.shape[:-1], 1)
         for rows, slab in weight.slabs():
             codes[rows] = encode(slab, scales[rows], dtype)
         return codes
 
-    scale_shape = (weight.shape[0] if per_channel else 1, 1)
+    scale_shape = (*weight.shape[:-2], weight.shape[-2] if per_channel else 1, 1)
     scale = Plane(scale_shape, torch.float32, compute_scale, guarded=True).cached()
     codes = Plane(weight.shape, dtype, compute_codes, guarded=True)
     layout = ScaledLayout((1 if per_channel else WHOLE, WHOLE))
     return PlanarQuantizedTensor(weight.shape, layout, {"codes": codes, "scale": scale})
+
+
+def _round_in_groups(weight: InferenceTensor, scheme: Scheme) -> PlanarQuantizedTensor:
+    """The scales are f16, as their type is declared before the weight is read."""
+    *rows, width = weight.shape
+    fitter, checked = GridFitter(layout_for(scheme, width), torch.float16), False
+
+    def plane(
+        part: Callable[[torch.Tensor, Grid], torch.Tensor], columns: int, dtype: torch.dtype
+    ) -> Plane:
+        def load() -> torch.Tensor:  # not kept: for a whole model, even the scales are large
+            nonlocal checked
+            if not checked:
+                _check_range(weight)
+                checked = True
+            slabs = (slab.float() for _, slab in weight.slabs())
+            return torch.cat([part(slab, fitter.spanning(slab)).to(dtype) for slab in slabs])
+
+        return Plane((*rows, columns), dtype, load, guarded=True)
+
+    def packed_codes(slab: torch.Tensor, grid: Grid) -> torch.Tensor:
+        return pack_bits(fitter.codes(slab, grid), BITS)
+
+    groups = -(-width // fitter.group_size(width))
+    planes = {
+        "codes": plane(packed_codes, packed_size(width, BITS), torch.uint8),
+        "scale": plane(lambda _, grid: grid.scale[..., 0], groups, torch.float16),
+    }
+    if fitter.layout.has_zero:
+        planes["zero"] = plane(lambda _, grid: grid.zero[..., 0], groups, torch.uint8)
+    return PlanarQuantizedTensor(weight.shape, fitter.layout, planes)
+
+
+def _check_range(weight: InferenceTensor) -> None:
+    amax = max(float(slab.abs().amax()) for _, slab in weight.slabs())
+    if fits_f16_scales(amax):
+        return
+    problem = f"the largest value of {weight.name} is {amax:.3g}"
+    remedy = "exclude it, or use awq or gptq, which store f32 scales where they must"
+    if amax > 1:
+        raise InputError(f"{problem}, which overflows int4's f16 scales; {remedy}")
+    notice(f"{problem}, so int4's f16 scales are coarse for it; {remedy}")

@@ -1,40 +1,26 @@
 """`quantize`: applies a scheme to a model's linear layers."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
-
-import torch
+from dataclasses import replace
+from typing import Any
 
 from sharktank_like.checkpoints.sources import Source, load
 from sharktank_like.models.decoder import Model
+from sharktank_like.quantization.calibration import calibrate
 from sharktank_like.quantization.options import QuantizeOptions
-from sharktank_like.quantization.rounding import round_weight
-from sharktank_like.quantization.selection import select_nodes
+from sharktank_like.quantization.report import QuantizationReport
+from sharktank_like.quantization.rounding import dynamic_quantizer, round_weight
+from sharktank_like.quantization.samples import read_samples
+from sharktank_like.quantization.selection import Plan, plan_schemes
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.dataset import Dataset
-from sharktank_like.types.quantizers import DynamicScaledQuantizer
 from sharktank_like.types.tensors import PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
 
-@dataclass(frozen=True)
-class Scheme:
-    dtype: torch.dtype
-    weights_per_channel: bool
-    inputs_per: Literal["token", "tensor"] | None
-
-
-_SCHEMES = {
-    "fp8": Scheme(torch.float8_e4m3fn, weights_per_channel=True, inputs_per="token"),
-    "fp8-tensor": Scheme(torch.float8_e4m3fn, weights_per_channel=False, inputs_per="tensor"),
-    "fp8-weight": Scheme(torch.float8_e4m3fn, weights_per_channel=True, inputs_per=None),
-}
-
-
 def quantize(source: Source, scheme: str | None = None, **options: Any) -> Dataset:
-    """Returns a new Dataset, whose weights are rounded when they are read.
+    """Returns a new Dataset. Without calibration, its weights are rounded when they are read.
 
-    The keywords are the command's flags: `exclude` and `quantize_head`.
+    The keywords are the command's flags. `override` may be a dict from patterns to schemes.
     """
     return apply_scheme(load(source), QuantizeOptions(scheme, **options))
 
@@ -49,21 +35,46 @@ def is_quantized(theta: Theta) -> bool:
     return not all(isinstance(leaf, PrimitiveTensor) for leaf in theta.flatten().values())
 
 
-def apply_scheme(dataset: Dataset, options: QuantizeOptions) -> Dataset:
+def apply_scheme(
+    dataset: Dataset, options: QuantizeOptions, report: QuantizationReport | None = None
+) -> Dataset:
+    """Fills in `report`, if there is one."""
     options, model = with_default_scheme(options, dataset), Model.of(dataset)
-    if options.scheme == "none":
-        return Dataset(dataset.properties, model.theta)
-    scheme, leaves = _SCHEMES[str(options.scheme)], model.theta.flatten()
-    nodes = select_nodes(model.decoder, options)
-    if again := [node for node in nodes if node in model.theta and is_quantized(model.theta(node))]:
-        notice(
-            f"{len(again)} layers were quantized already; {options.scheme} is applied in its place"
-        )
-    for node in nodes:
+    plan, report = plan_schemes(model.decoder, options), report or QuantizationReport()
+    model = replace(model, theta=_cleared_for(plan, model.theta))
+    if options.needs_calibration:
+        samples = read_samples(model, options)
+        report.calibration_tokens = sum(map(len, samples))
+        theta = calibrate(model, plan, options.quantize_kv, samples, report)
+    else:
+        if options.calibration or options.calibration_samples or options.calibration_length:
+            notice(f"the scheme {options.scheme} needs no calibration, so none is done")
+        theta = _round_on_demand(model.theta, plan, report)
+    for line in report.fallback_lines():
+        notice(line)
+    quantized = Dataset(dataset.properties, theta)
+    report.bytes_before, report.bytes_after = dataset.nbytes, quantized.nbytes
+    return quantized
+
+
+def _cleared_for(plan: Plan, theta: Theta) -> Theta:
+    """Gives each planned node a weight of its own, and no quantizer on its input."""
+    leaves = theta.flatten()
+    again = 0
+    for node in plan:
         weight = leaves.get(f"{node}.weight") or leaves["token_embd.weight"]  # this unties a head
-        leaves[f"{node}.weight"] = round_weight(weight, scheme.dtype, scheme.weights_per_channel)
-        leaves.pop(f"{node}.q_input", None)
-        if scheme.inputs_per is not None:
-            quantizer = DynamicScaledQuantizer(dtype=scheme.dtype, per=scheme.inputs_per)
+        leaves[f"{node}.weight"], quantizer = weight, leaves.pop(f"{node}.q_input", None)
+        again += quantizer is not None or not isinstance(weight, PrimitiveTensor)
+    if again:
+        notice(f"{again} layers were quantized already, and are rounded again")
+    return Theta(leaves)
+
+
+def _round_on_demand(theta: Theta, plan: Plan, report: QuantizationReport) -> Theta:
+    leaves = theta.flatten()
+    for node, scheme in plan.items():
+        weight = report.unmeasured[node] = leaves[f"{node}.weight"]
+        leaves[f"{node}.weight"] = round_weight(weight, scheme)
+        if quantizer := dynamic_quantizer(scheme):
             leaves[f"{node}.q_input"] = quantizer
-    return Dataset(dataset.properties, Theta(leaves))
+    return Theta(leaves)

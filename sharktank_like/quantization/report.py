@@ -1,0 +1,78 @@
+"""What quantizing did to a model: its size, its layers' errors, and the fallbacks taken."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sharktank_like.support.reporting import format_bytes, track
+from sharktank_like.types.tensors import InferenceTensor
+from sharktank_like.types.theta import Theta
+
+_WORST_SHOWN, _LAYERS_NAMED = 5, 3
+
+
+@dataclass(frozen=True)
+class LayerError:
+    error: float
+    """Relative: of the layer's result on calibration tokens, or without any, of its weight."""
+    plain_error: float | None = None
+    """What plain rounding would give on those tokens."""
+
+
+@dataclass
+class QuantizationReport:
+    bytes_before: int = 0
+    bytes_after: int = 0
+    calibration_tokens: int = 0
+    errors: dict[str, LayerError] = field(default_factory=dict)
+    fallbacks: dict[str, list[str]] = field(default_factory=dict)
+    """The layers that took each."""
+    unmeasured: dict[str, InferenceTensor] = field(default_factory=dict)
+    """By node, the originals of weights that are rounded only when they are read."""
+
+    def fall_back(self, layer: str, description: str) -> None:
+        self.fallbacks.setdefault(description, []).append(layer)
+
+    def measure_weights(self, quantized: Theta) -> None:
+        if not self.unmeasured:
+            return
+        for node, before in track(self.unmeasured.items(), "Measuring errors"):
+            after, squares = quantized.tensor(node, "weight"), torch.zeros(2, dtype=torch.float64)
+            for (_, exact), (_, got) in zip(before.slabs(), after.slabs(), strict=True):
+                squares += torch.stack([(got - exact).norm(), exact.float().norm()]).square()
+            self.errors[node] = LayerError(float((squares[0] / squares[1]).nan_to_num().sqrt()))
+        self.unmeasured.clear()
+
+    def fallback_lines(self) -> list[str]:
+        lines = []
+        for description, layers in self.fallbacks.items():
+            rest = len(layers) - _LAYERS_NAMED
+            named = ", ".join(layers[:_LAYERS_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+            lines.append(f"{named}: {description}")
+        return lines
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "bytes_before": self.bytes_before,
+            "bytes_after": self.bytes_after,
+            "calibration_tokens": self.calibration_tokens,
+            "errors": {node: vars(error) for node, error in self._worst_first()},
+            "fallbacks": self.fallbacks,
+        }
+
+    def __str__(self) -> str:
+        before, after = format_bytes(self.bytes_before), format_bytes(self.bytes_after)
+        lines = [f"{before} of weights became {after}"]
+        if worst := self._worst_first()[:_WORST_SHOWN]:
+            tokens = self.calibration_tokens
+            what = f"results, calibrated on {tokens} tokens" if tokens else "weights"
+            lines += ["", f"Largest errors in layers' {what}:"]
+        for node, own in worst:
+            plain = "" if own.plain_error is None else f"  (plain rounding: {own.plain_error:.2%})"
+            lines.append(f"  {node:<24}{own.error:7.2%}{plain}")
+        fallbacks = [f"  {line}" for line in self.fallback_lines()]
+        return "\n".join([*lines, "", "Fallbacks:" if fallbacks else "No fallbacks", *fallbacks])
+
+    def _worst_first(self) -> list[tuple[str, LayerError]]:
+        return sorted(self.errors.items(), key=lambda item: -item[1].error)
