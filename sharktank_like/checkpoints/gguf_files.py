@@ -8,8 +8,10 @@ import gguf
 import numpy as np
 import torch
 
+from sharktank_like.checkpoints.gguf_blocks import BLOCK_TYPES
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import require_file
+from sharktank_like.support.reporting import format_bytes, notice
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
@@ -37,7 +39,7 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
 
 def read_parts(path: Path) -> tuple[dict[str, Any], dict[str, InferenceTensor]]:
     metadata: dict[str, Any] = {}
-    tensors: dict[str, InferenceTensor] = {}
+    stored: list[Any] = []
     parts = _list_parts(path)
     for part in parts:
         require_file(part)
@@ -50,12 +52,14 @@ def read_parts(path: Path) -> tuple[dict[str, Any], dict[str, InferenceTensor]]:
             raise InputError(f"{part} is truncated or damaged: {error}") from None
         if reader.byte_order != "I":
             raise InputError(f"{part} is big-endian, which is not supported")
-        tensors |= {tensor.name: _read_tensor(tensor) for tensor in reader.tensors}
+        stored += reader.tensors
     if metadata.get("split.count", 1) > len(parts):
         raise InputError(
             f"{path} is one of {metadata['split.count']} parts; keep their names, "
             "which end like -00001-of-00003.gguf"
         )
+    tensors = {tensor.name: _read_tensor(tensor) for tensor in stored}
+    _notice_decoded(stored)
     return metadata, tensors
 
 
@@ -68,9 +72,35 @@ def _list_parts(path: Path) -> list[Path]:
 
 
 def _read_tensor(tensor: Any) -> InferenceTensor:
-    kind = tensor.tensor_type.name
-    if kind not in _FLOAT_TYPES:
-        raise InputError(f"{tensor.name} is stored as {kind}; use an F32, F16 or BF16 GGUF")
+    kind, name = tensor.tensor_type, tensor.name
     shape = tuple(int(size) for size in reversed(tensor.shape))
+    if not shape or min(shape) == 0:
+        raise InputError(f"{name} is empty")
     data = tensor.data.reshape(-1).view(np.uint8)
-    return PrimitiveTensor(Plane.from_bytes(data, _FLOAT_TYPES[kind], shape, tensor.name))
+    if kind.name in _FLOAT_TYPES:
+        return PrimitiveTensor(Plane.from_bytes(data, _FLOAT_TYPES[kind.name], shape, name))
+    size = gguf.GGML_QUANT_SIZES[kind][1]
+    blocks = Plane.from_bytes(data, torch.uint8, (len(data) // size, size), name)
+    if kind.name in BLOCK_TYPES:
+        return BLOCK_TYPES[kind.name].read(blocks, shape, name)
+
+    def decode(some: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(gguf.dequantize(some.numpy(), kind))
+
+    try:
+        decode(torch.zeros(1, size, dtype=torch.uint8))
+    except NotImplementedError:
+        raise InputError(f"{name} is stored as {kind.name}, which cannot be decoded") from None
+    return PrimitiveTensor(blocks.map(lambda data: decode(data).view(shape), shape, torch.float32))
+
+
+def _notice_decoded(stored: list[Any]) -> None:
+    decoded = [t for t in stored if t.tensor_type.name not in {*_FLOAT_TYPES, *BLOCK_TYPES}]
+    if decoded:
+        kinds = ", ".join(sorted({tensor.tensor_type.name for tensor in decoded}))
+        before, after = sum(t.n_bytes for t in decoded), sum(4 * t.n_elements for t in decoded)
+        notice(
+            f"{len(decoded)} tensors of type {kinds} are decoded to float32, and grow from "
+            f"{format_bytes(before)} to {format_bytes(after)}; these types stay packed: "
+            f"{', '.join(BLOCK_TYPES)}"
+        )

@@ -1,0 +1,139 @@
+"""The fp8 formats: fbgemm, the method `fp8`, Quark and ModelOpt.
+
+Their lists of layers to skip are not read: the tensors that are present tell the same.
+"""
+
+from fnmatch import fnmatchcase
+from typing import Literal
+
+import torch
+
+from sharktank_like.checkpoints.quantized.modules import FLOATS, Module, Reader
+from sharktank_like.checkpoints.quantized.scales import (
+    COARSER_INPUTS,
+    FP8,
+    FP8_TYPES,
+    drop_zero_point,
+    read_cache_scales,
+    scaled_weight,
+    take_quantizer,
+    take_scale,
+)
+from sharktank_like.models.families.settings import Settings
+from sharktank_like.types.planes import Shape
+from sharktank_like.types.quantizers import DynamicScaledQuantizer, encode
+
+_QUARK_TYPES = {"fp8_e4m3": FP8, "fp8_e5m2": torch.float8_e5m2}
+_QUARK_SCOPES: dict[str, Literal["tensor", "token"]] = {
+    "per_tensor": "tensor",
+    "per_channel": "token",
+}
+_MODELOPT_IS_STATIC = {"FP8": True, "FP8_PER_CHANNEL_PER_TOKEN": False}
+
+
+def fbgemm(config: Settings) -> Reader:
+    inputs = DynamicScaledQuantizer(
+        dtype=FP8, amax_bound=config.number("activation_scale_ub", 1200)
+    )
+
+    def read(module: Module) -> None:
+        if _read_weight(module):
+            module.leaves.pop("input_scale_ub", None)  # a buffer that repeats the config's bound
+            module.leaves["q_input"] = inputs
+
+    return read
+
+
+def plain(config: Settings) -> Reader:
+    is_static = config.choice("activation_scheme", {"static": True, "dynamic": False}, "dynamic")
+    block = read_block(config, "weight_block_size") if "weight_block_size" in config else None
+
+    def read(module: Module) -> None:
+        if _read_weight(module, block):
+            _read_inputs(module, is_static)
+            if block and not is_static:
+                module.notices.append(COARSER_INPUTS)
+        read_cache_scales(module)
+
+    return read
+
+
+def modelopt(config: Settings) -> Reader:
+    is_static = config.choice("quant_algo", _MODELOPT_IS_STATIC)
+    config.expect(kv_cache_quant_algo="FP8")
+    config.section("kv_cache_scheme").expect(num_bits=8, type="float")
+
+    def read(module: Module) -> None:
+        if _read_weight(module):
+            _read_inputs(module, is_static)
+        read_cache_scales(module)
+
+    return read
+
+
+def quark(config: Settings) -> Reader:
+    patterns = config.section("layer_quant_config")
+    special = {p: _quark_layer(patterns.section(p)) for p in config.get("layer_quant_config", {})}
+    general = _quark_layer(config.section("global_quant_config"))
+    if config.get("layer_type_quant_config"):
+        config.refuse("layer_type_quant_config", "name the layers in layer_quant_config instead")
+
+    def read(module: Module) -> None:
+        matching = (own for pattern, own in special.items() if fnmatchcase(module.name, pattern))
+        next(matching, general)(module)
+        read_cache_scales(module)
+
+    return read
+
+
+def _quark_layer(layer: Settings) -> Reader:
+    weight_type = layer.section("weight").choice("dtype", _QUARK_TYPES)
+    inputs, dynamic = layer.section("input_tensors"), None
+    input_type = inputs.choice("dtype", _QUARK_TYPES, "fp8_e4m3")
+    if inputs.flag("is_dynamic", False):
+        per = inputs.choice("qscheme", _QUARK_SCOPES)
+        dynamic = DynamicScaledQuantizer(dtype=input_type, per=per)
+
+    def read(module: Module) -> None:
+        if "weight_scale" in module and module.holds("weight", FLOATS):
+            _round_fake_weight(module, weight_type)
+        elif not _read_weight(module):
+            return
+        drop_zero_point(module, "weight_zero_point")
+        if "input_tensors" in layer:
+            module.leaves["q_input"] = dynamic or take_quantizer(module, "input_scale", input_type)
+
+    return read
+
+
+def read_block(config: Settings, key: str) -> Shape:
+    block = config.get(key)
+    if not isinstance(block, list) or [type(n) is int and n > 0 for n in block] != [True, True]:
+        config.refuse(key, "it should be two positive whole numbers")
+    return tuple(block)
+
+
+def _read_weight(module: Module, block: Shape | None = None) -> bool:
+    """Whether the module is quantized. `weight_scale_inv` multiplies too, despite its name."""
+    key = "weight_scale_inv" if block or "weight_scale_inv" in module else "weight_scale"
+    if key not in module and not module.holds("weight", FP8_TYPES):
+        return False
+    codes = module.take("weight", FP8_TYPES, (None, None))
+    scale = take_scale(module, key, codes.shape, block)
+    module.leaves["weight"] = scaled_weight(codes, scale, block)
+    return True
+
+
+def _read_inputs(module: Module, is_static: bool) -> None:
+    key = "activation_scale" if "activation_scale" in module else "input_scale"
+    module.leaves["q_input"] = (
+        take_quantizer(module, key, FP8) if is_static else DynamicScaledQuantizer(dtype=FP8)
+    )
+
+
+def _round_fake_weight(module: Module, dtype: torch.dtype) -> None:
+    """Quark's `fake_quantized` keeps floats, and rounds them with these scales when it runs."""
+    floats = module.take("weight", FLOATS, (None, None))
+    scale = take_scale(module, "weight_scale", floats.shape)
+    codes = floats.map(lambda data: encode(data, scale.load().float(), dtype), dtype=dtype)
+    module.leaves["weight"] = scaled_weight(codes, scale)

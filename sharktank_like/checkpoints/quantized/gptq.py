@@ -1,0 +1,144 @@
+"""GPTQ and AWQ: unsigned codes in int32 words, with a scale and a zero point per group."""
+
+from dataclasses import replace
+
+import torch
+
+from sharktank_like.checkpoints.quantized.modules import FLOATS, Module, Reader
+from sharktank_like.checkpoints.quantized.scales import block_counts
+from sharktank_like.checkpoints.quantized.words import unpack_words, word_count, words_to_bytes
+from sharktank_like.models.families.settings import Settings
+from sharktank_like.types.layouts import WHOLE, GroupedLayout
+from sharktank_like.types.packing import pack_bits, packed_size
+from sharktank_like.types.planar import PlanarQuantizedTensor
+from sharktank_like.types.planes import Plane, Shape
+
+_WORDS = [torch.int32]
+_STORED_ZERO_IS_LESS_BY = {"gptq": 1, "gptq_v2": 0}
+_LOST_ZEROS = (
+    "GPTQ's first format cannot store a zero point of 0, and some packers damage its neighbours "
+    "when they try; check this model's perplexity"
+)
+
+
+def gptq(config: Settings) -> Reader:
+    config.expect(is_marlin_format=False, pack_dtype="int32")
+    label = "checkpoint_format" if "checkpoint_format" in config else "format"
+    less_by = config.choice(label, _STORED_ZERO_IS_LESS_BY, "gptq")
+    bits, group = _read_bits(config, "bits", (2, 3, 4, 8)), _read_group(config, "group_size")
+    varies, is_reordered = bool(config.get("dynamic")), config.flag("desc_act", False)
+
+    def read(module: Module) -> None:
+        if "qweight" not in module:
+            return
+        words = module.take("qweight", _WORDS, (None, None))
+        layout = _measure_layout(module, words) if varies else GroupedLayout(bits, group)
+        shape = (words.shape[1], words.shape[0] * 32 // layout.bits)
+        scale, zero = _take_groups(module, shape, layout)
+        size = (shape[0], packed_size(shape[1], layout.bits))
+        codes = words.map(lambda w: words_to_bytes(w.T, layout.bits, shape[1]), size, torch.uint8)
+        planes = {"codes": codes, "scale": scale, **_true_zeros(module, zero, layout.bits, less_by)}
+        if "g_idx" in module or (is_reordered and layout.group != WHOLE):
+            planes |= take_index(module, "g_idx", shape[1], layout.group)
+        module.leaves["weight"] = grouped_weight(shape, layout, planes)
+
+    return read
+
+
+def awq(config: Settings) -> Reader:
+    label = "version" if "version" in config else "format"
+    if str(config.get(label, "gemm")).lower() != "gemm":
+        config.refuse(label, "only 'gemm' is")
+    if config.get("backend") == "llm-awq":
+        config.refuse("backend", "it packs its weights in another order than AutoAWQ")
+    bits = _read_bits(config, "w_bit" if "w_bit" in config else "bits", (4, 8))
+    group = _read_group(config, "q_group_size" if "q_group_size" in config else "group_size")
+
+    def in_order(rows: torch.Tensor) -> torch.Tensor:
+        """A word holds its even outputs first, then its odd ones."""
+        return rows.unflatten(0, (-1, 2, 16 // bits)).transpose(1, 2).flatten(0, 2)
+
+    def repack(words: torch.Tensor) -> torch.Tensor:
+        codes = in_order(unpack_words(words, bits, words.shape[1] * 32 // bits).T)
+        return codes if bits == 8 else pack_bits(codes, bits)
+
+    def read(module: Module) -> None:
+        if "qweight" not in module:
+            return
+        words, layout = module.take("qweight", _WORDS, (None, None)), GroupedLayout(bits, group)
+        outputs, inputs = shape = (words.shape[1] * 32 // bits, words.shape[0])
+        scale, zero = _take_groups(module, shape, layout)
+        size = (outputs, inputs if bits == 8 else packed_size(inputs, bits))
+        codes = words.map(repack, size, torch.uint8)
+        planes = {"codes": codes, "scale": scale, "zero": zero.map(in_order)}
+        module.leaves["weight"] = grouped_weight(shape, layout, planes)
+
+    return read
+
+
+def grouped_weight(
+    shape: Shape, layout: GroupedLayout, planes: dict[str, Plane]
+) -> PlanarQuantizedTensor:
+    """With no plane of zero points, the codes are symmetric about the middle one."""
+    has_zero, has_index = "zero" in planes, "group_index" in planes
+    center = 0 if has_zero else 2 ** (layout.bits - 1)
+    layout = replace(layout, center=center, has_zero=has_zero, has_index=has_index)
+    return PlanarQuantizedTensor(shape, layout, planes)
+
+
+def take_index(module: Module, key: str, inputs: int, group: int) -> dict[str, Plane]:
+    """The plane that gives each column's group, unless the columns are in order anyway."""
+    index = module.take(key, (torch.int32, torch.int64), (inputs,)).load().int()
+    in_order = torch.arange(inputs, dtype=torch.int32) // (group or inputs)
+    if index.min() < 0 or index.max() > in_order[-1]:
+        module.refuse(f"has a {key} that points outside its {int(in_order[-1]) + 1} groups")
+    return {} if index.equal(in_order) else {"group_index": Plane.of(index[None])}
+
+
+def _read_bits(config: Settings, key: str, supported: tuple[int, ...]) -> int:
+    if config.size(key) not in supported:
+        config.refuse(key, f"supported are {', '.join(map(str, supported))}")
+    return config.size(key)
+
+
+def _read_group(config: Settings, key: str) -> int:
+    return WHOLE if config.get(key) == -1 else config.size(key)
+
+
+def _measure_layout(module: Module, words: Plane) -> GroupedLayout:
+    """For a config whose `dynamic` patterns give some layers other sizes."""
+    zeros = module.leaves.get("qzeros")
+    shape = zeros.planes["data"].shape if zeros else ()
+    if len(shape) != 2 or 0 in shape or shape[1] * 32 // words.shape[1] not in (2, 3, 4, 8):
+        module.refuse("has no qzeros that fit its qweight")
+    bits = shape[1] * 32 // words.shape[1]
+    least = -(-words.shape[0] * 32 // bits // shape[0])  # a last group may be short
+    return GroupedLayout(bits, WHOLE if shape[0] == 1 else 1 << (least - 1).bit_length())
+
+
+def _take_groups(module: Module, shape: Shape, layout: GroupedLayout) -> tuple[Plane, Plane]:
+    """The scales and the stored zero points, as [outputs, groups]."""
+    outputs, groups = counts = block_counts(shape, (1, layout.group))
+    scale = module.take("scales", FLOATS, (groups, outputs))
+    zero = module.take("qzeros", _WORDS, (groups, word_count(outputs, layout.bits)))
+    return (
+        scale.map(lambda data: data.T, counts),
+        zero.map(lambda words: unpack_words(words, layout.bits, outputs).T, counts, torch.uint8),
+    )
+
+
+def _true_zeros(module: Module, stored: Plane, bits: int, less_by: int) -> dict[str, Plane]:
+    """Their plane, unless the weight is symmetric."""
+    middle, largest = 2 ** (bits - 1), 2**bits - 1
+    least, most = map(int, torch.aminmax(stored.load()))
+    if least == most == middle - less_by:
+        return {}
+    if least == most == middle - (1 - less_by):
+        label, other = ("gptq", "gptq_v2") if less_by else ("gptq_v2", "gptq")
+        module.refuse(
+            f"has zeros that are all {most}, as a symmetric model has in the format {other!r}, "
+            f"but is labelled {label!r}; set checkpoint_format to {other!r} if that is so"
+        )
+    if less_by and most == largest:
+        module.notices.append(_LOST_ZEROS)
+    return {"zero": stored.map(lambda data: (data + less_by) & largest)}
