@@ -1,19 +1,22 @@
-"""Reads the one or many safetensors files of a folder."""
+"""Reads and writes the one or many safetensors files of a folder."""
 
 import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
-import safetensors
+import safetensors.torch
 import torch
 
 from sharktank_like.checkpoints.shards import indexed_files, read_each
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import require_file
+from sharktank_like.support.files import require_file, write_json
+from sharktank_like.support.reporting import track
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
 _LARGEST_HEADER = 100_000_000  # the format's own limit
+_SHARD_BYTES = 2**31  # the library writes a file from memory
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -34,6 +37,33 @@ _DTYPES = {
 
 def read_safetensors(folder: Path) -> dict[str, InferenceTensor]:
     return read_each(_list_files(folder), _read_file)
+
+
+def write_safetensors(folder: Path, planes: Mapping[str, Plane]) -> None:
+    shards: list[list[str]] = []
+    room = 0
+    for name, plane in planes.items():
+        if plane.nbytes > room or not shards:
+            shards.append([])
+            room = _SHARD_BYTES
+        shards[-1].append(name)
+        room -= plane.nbytes
+    files = {
+        f"model-{number:05}-of-{len(shards):05}.safetensors": names
+        for number, names in enumerate(shards, 1)
+    }
+    for file, names in track(files.items(), "Writing the weights"):
+        # Copies, since the library refuses tensors that share memory.
+        tensors = {n: planes[n].load().clone(memory_format=torch.contiguous_format) for n in names}
+        path = folder / (file if len(files) > 1 else "model.safetensors")
+        safetensors.torch.save_file(tensors, path, {"format": "pt"})
+        del tensors
+    if len(files) > 1:
+        index = {
+            "metadata": {"total_size": sum(plane.nbytes for plane in planes.values())},
+            "weight_map": {name: file for file, names in files.items() for name in names},
+        }
+        write_json(folder / "model.safetensors.index.json", index)
 
 
 def _list_files(folder: Path) -> list[Path]:

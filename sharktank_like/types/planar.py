@@ -76,7 +76,7 @@ class PlanarQuantizedTensor(InferenceTensor):
         return type(self)(shape, self.layout, planes, origin=origin, name=self.name)
 
     def with_planes(self, shape: Shape, planes: Mapping[str, Plane]) -> Self:
-        origin = (0,) * (len(shape) - len(self.shape)) + self.origin
+        origin = ((0,) * len(shape) + self.origin)[-len(shape) :]
         return type(self)(shape, self.layout, planes, origin=origin, name=self.name)
 
     def block_sizes(self, axis: int) -> set[int]:
@@ -100,9 +100,11 @@ class PlanarQuantizedTensor(InferenceTensor):
 
     def _take_plane_rows(self, key: str, rows: torch.Tensor) -> Plane:
         block = self._blocks(key)[0]
-        if block > 1:
+        if block > 1 and not self._block_numbers(0, block)[rows].equal(
+            self._block_numbers(0, block)
+        ):
             raise InputError(f"the rows of {self.name} share {key} in blocks, so they cannot move")
-        return self.planes[key] if block == WHOLE else super()._take_plane_rows(key, rows)
+        return self.planes[key] if block != 1 else super()._take_plane_rows(key, rows)
 
     def _blocks(self, key: str) -> tuple[int, ...]:
         block = self._specs[key].block

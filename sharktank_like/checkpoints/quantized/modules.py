@@ -1,7 +1,7 @@
 """The stored tensors of one module, such as `model.layers.0.mlp.up_proj`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -60,15 +60,20 @@ Reader = Callable[[Module], None]
 def read_modules(
     tensors: Mapping[str, InferenceTensor], reader: Reader, heading: str
 ) -> dict[str, Leaf]:
-    """Applies `reader` to every module. What many of them have to say is said once."""
     modules: dict[str, Module] = {}
     for name, tensor in tensors.items():
         parent, _, key = name.rpartition(".")
         modules.setdefault(parent, Module(parent)).leaves[key] = tensor
+    visit(modules.values(), reader, heading)
+    return leaves_of(modules.values())
+
+
+def visit(modules: Iterable[Module], action: Reader, heading: str) -> None:
+    """What many modules have to say, as a problem or a notice, is said once."""
     problems, notices = [], defaultdict(list)
-    for module in modules.values():
+    for module in modules:
         try:
-            reader(module)
+            action(module)
         except InputError as error:
             problems.append(str(error))
         for message in module.notices:
@@ -76,9 +81,12 @@ def read_modules(
     raise_problems(heading, problems)
     for message, (first, *rest) in notices.items():
         notice(f"{message} ({first}{f' and {len(rest)} more' if rest else ''})")
+
+
+def leaves_of(modules: Iterable[Module]) -> dict[str, Leaf]:
     return {
         f"{module.name}.{key}".removeprefix("."): leaf
-        for module in modules.values()
+        for module in modules
         for key, leaf in module.leaves.items()
     }
 

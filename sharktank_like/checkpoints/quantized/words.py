@@ -12,7 +12,7 @@ def word_count(count: int, bits: int) -> int:
 
 def words_to_bytes(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     """A plane of `count` codes in each row."""
-    data = words.flatten().view(torch.uint8).view(len(words), -1)
+    data = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
     missing = (count if bits == 8 else packed_size(count, bits)) - data.shape[-1]
     return functional.pad(data, (0, missing)) if missing else data
 

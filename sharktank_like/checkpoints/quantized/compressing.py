@@ -1,0 +1,158 @@
+"""Our weights and quantizers as compressed-tensors stores them: the inverse of `compressed`."""
+
+import math
+from typing import Any, NoReturn
+
+import torch
+
+from sharktank_like.checkpoints.quantized.modules import Module
+from sharktank_like.checkpoints.quantized.scales import FP8, PER_ROW, PER_TENSOR
+from sharktank_like.checkpoints.quantized.words import pack_words, word_count
+from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
+from sharktank_like.types.planar import PlanarQuantizedTensor
+from sharktank_like.types.planes import Plane, Shape
+from sharktank_like.types.quantizers import DynamicScaledQuantizer, StaticScaledQuantizer
+from sharktank_like.types.tensors import Leaf, PrimitiveTensor
+
+Options = dict[str, Any]
+
+_TYPES = {FP8: "float", torch.int8: "int"}
+_SMALLEST_GROUP = 16
+_DIVIDED = "groups must divide a row, so some are split into smaller ones with the same scale"
+
+
+def compress(module: Module) -> Options | None:
+    """Replaces the module's leaves. Returns its entry of `config_groups`, if it is quantized."""
+    if "premul_input" in module:
+        module.refuse("has a premul_input: a scaling that could not be folded into another layer")
+    weight, inputs = module.leaves.get("weight"), module.leaves.pop("q_input", None)
+    if not isinstance(weight, PlanarQuantizedTensor):
+        if inputs is not None:
+            module.refuse("rounds its input, but not its weight")
+        return None
+    del module.leaves["weight"]
+    group = _compress_weight(module, weight, has_inputs=inputs is not None)
+    return group | {"input_activations": inputs and _compress_inputs(module, inputs)}
+
+
+def compress_cache(module: Module, key: str, quantizer: Leaf, heads: int | None) -> Options:
+    """`module` is the attention. With `heads`, there is a scale for each."""
+    assert isinstance(quantizer, StaticScaledQuantizer)
+    scale = quantizer.scale.expand(heads).reshape(-1, 1, 1) if heads else quantizer.scale.view(1)
+    module.leaves[key] = PrimitiveTensor(scale)
+    return _rounding(module, quantizer) | {"strategy": "attn_head" if heads else "tensor"}
+
+
+def _compress_inputs(module: Module, quantizer: Leaf) -> Options:
+    if isinstance(quantizer, StaticScaledQuantizer):
+        module.leaves["input_scale"] = PrimitiveTensor(quantizer.scale.view(1))
+        return _rounding(module, quantizer) | {"strategy": "tensor"}
+    assert isinstance(quantizer, DynamicScaledQuantizer)
+    if quantizer.amax_bound is not None:
+        module.refuse(f"limits the amax of its input to {quantizer.amax_bound:g}")
+    return _rounding(module, quantizer) | {"strategy": quantizer.per, "dynamic": True}
+
+
+def _rounding(module: Module, quantizer: StaticScaledQuantizer | DynamicScaledQuantizer) -> Options:
+    if quantizer.dtype not in _TYPES:
+        module.refuse(f"rounds {quantizer.describe()}")
+    return {"num_bits": 8, "type": _TYPES[quantizer.dtype], "symmetric": True, "dynamic": False}
+
+
+def _compress_weight(module: Module, weight: PlanarQuantizedTensor, has_inputs: bool) -> Options:
+    bits, block = _measure(module, weight)
+    (outputs, inputs), is_float = weight.shape, weight.dtype == FP8
+    block, repeats = _dividing(module, block, inputs)
+    is_packed = not is_float and (bits < 8 or not has_inputs)
+    per_group = {
+        key: _repeated(plane, repeats, inputs // block[1]) if repeats > 1 else plane
+        for key, plane in weight.planes.items()
+        if key != "codes"
+    }
+    scale, zero = per_group["scale"], per_group.get("zero")
+    if block == PER_TENSOR:
+        scale = scale.map(torch.flatten, (1,))
+    planes = {"weight_scale": scale}
+    codes = Plane(weight.shape, weight.dtype, lambda: weight.unpacked_plane("codes"))
+    if is_packed:
+        planes["weight_packed"] = _packed(codes, bits)
+        planes["weight_shape"] = Plane.of(torch.tensor([outputs, inputs]))
+    else:
+        planes["weight"] = _signed(codes)
+    if zero is not None and is_packed:  # down the rows
+        planes["weight_zero_point"] = _transposed(_packed(_transposed(zero), bits))
+    elif zero is not None:
+        planes["weight_zero_point"] = _signed(zero)
+    module.leaves |= {key: PrimitiveTensor(plane) for key, plane in planes.items()}
+    kind = "float" if is_float else "int"
+    rounding = {"num_bits": bits, "type": kind, "symmetric": zero is None, "dynamic": False}
+    return {
+        "format": f"{'pack' if is_packed else kind}-quantized",
+        "weights": rounding | _strategy(block),
+    }
+
+
+def _measure(module: Module, weight: PlanarQuantizedTensor) -> tuple[int, Shape]:
+    """The bits of a code, and the block that shares a scale."""
+    layout = weight.layout
+    if isinstance(layout, ScaledLayout) and weight.dtype in _TYPES:
+        bits, block = 8, layout.block[-2:]
+    elif isinstance(layout, GroupedLayout):
+        bits, block = layout.bits, (1, layout.group)
+        is_centred = layout.center == (0 if layout.has_zero else 2 ** (bits - 1))
+        if not is_centred or layout.has_offset or layout.supergroup or layout.has_index:
+            _refuse_weight(module, weight)
+    else:
+        _refuse_weight(module, weight)
+    is_known = block == PER_TENSOR or block[0] == 1 or WHOLE not in block
+    if any(weight.origin) or not is_known:
+        _refuse_weight(module, weight)
+    return bits, block
+
+
+def _refuse_weight(module: Module, weight: PlanarQuantizedTensor) -> NoReturn:
+    module.refuse(f"is {weight.describe()}")
+
+
+def _dividing(module: Module, block: Shape, inputs: int) -> tuple[Shape, int]:
+    """A block whose groups divide the row, and how many of them make up one of ours."""
+    rows, group = block
+    if rows != 1 or group == WHOLE or inputs % group == 0:
+        return block, 1
+    if group > inputs:
+        return PER_ROW, 1
+    smaller = math.gcd(group, inputs)
+    if smaller < _SMALLEST_GROUP:
+        module.refuse(f"has groups of {group}, which do not divide its {inputs} inputs")
+    module.notices.append(_DIVIDED)
+    return (1, smaller), group // smaller
+
+
+def _strategy(block: Shape) -> Options:
+    if block in (PER_TENSOR, PER_ROW):
+        return {"strategy": "tensor" if block == PER_TENSOR else "channel"}
+    if block[0] == 1:
+        return {"strategy": "group", "group_size": block[1]}
+    return {"strategy": "block", "block_structure": list(block)}
+
+
+def _repeated(plane: Plane, repeats: int, count: int) -> Plane:
+    shape = (plane.shape[0], count)
+    return plane.map(lambda data: data.repeat_interleave(repeats, 1)[:, :count], shape)
+
+
+def _transposed(plane: Plane) -> Plane:
+    return plane.map(torch.t, plane.shape[::-1])
+
+
+def _signed(codes: Plane) -> Plane:
+    if codes.dtype != torch.uint8:
+        return codes
+    return codes.map(lambda data: data.view(torch.int8) ^ -128, dtype=torch.int8)
+
+
+def _packed(codes: Plane, bits: int) -> Plane:
+    def pack(data: torch.Tensor) -> torch.Tensor:
+        return pack_words(data.view(torch.uint8) ^ 128 if data.dtype == torch.int8 else data, bits)
+
+    return codes.map(pack, (codes.shape[0], word_count(codes.shape[1], bits)), torch.int32)

@@ -1,0 +1,92 @@
+"""Applies a family's name table backwards: from our nodes to a checkpoint's modules."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import torch
+
+from sharktank_like.models.decoder import Model
+from sharktank_like.models.families.translation import Module, Rows, Translation
+from sharktank_like.support.errors import InputError
+from sharktank_like.types.planar import PlanarQuantizedTensor
+from sharktank_like.types.planes import Plane
+from sharktank_like.types.quantizers import Quantizer
+from sharktank_like.types.tensors import InferenceTensor, Leaf
+
+_IN_BLOCK = re.compile(r"(?<=^blk\.)\d+")
+
+
+def pattern_of(node: str) -> str:
+    return _IN_BLOCK.sub("{}", node)
+
+
+def module_of(node: str, translation: Translation) -> tuple[str, Rows | None]:
+    """Its name still has `{expert}` in it, if there is a module for each."""
+    place, block = translation.names[pattern_of(node)], _IN_BLOCK.search(node)
+    first = place[0] if isinstance(place, tuple) else place
+    module = Module(first) if isinstance(first, str) else first
+    return module.name.replace("{}", block[0] if block else ""), module.rows
+
+
+def stored_modules(model: Model, translation: Translation) -> dict[str, dict[str, Leaf]]:
+    """Each module's leaves, by our keys. The cache's quantizers are left out."""
+    parts = defaultdict(list)
+    for node in model.decoder.nodes():
+        leaves = model.theta(node).flatten() if node in model.theta else {}
+        name, rows = module_of(node, translation)
+        for key in leaves.keys() - {"q_cache"}:
+            parts[name, key].append((leaves[key], rows))
+    modules: dict[str, dict[str, Leaf]] = defaultdict(dict)
+    for (name, key), found in sorted(parts.items(), key=lambda item: item[0][1] != "weight"):
+        leaves_found, rows_found = zip(*found, strict=True)
+        leaf = leaves_found[0] if rows_found[0] is None else _fused(leaves_found, rows_found, name)
+        if "{expert}" not in name:
+            modules[name][key] = leaf
+            continue
+        stacked = cast(InferenceTensor, parts[name, "weight"][0][0])
+        for number, own in enumerate(_unstacked(stacked)):
+            modules[name.format(expert=number)][key] = own if key == "weight" else leaf
+    return modules
+
+
+def _unstacked(stacked: InferenceTensor) -> Iterator[InferenceTensor]:
+    for number in range(stacked.shape[0]):
+        one = stacked.narrow(0, range(number, number + 1))
+        planes = {k: p.map(lambda data: data[0], p.shape[1:]) for k, p in one.planes.items()}
+        yield one.with_planes(stacked.shape[1:], planes)
+
+
+def _fused(leaves: Sequence[Leaf], rows: Sequence[Rows], name: str) -> Leaf:
+    first, order = leaves[0], torch.cat([part.picked for part in rows]).argsort()
+    differ = InputError(
+        f"compressed-tensors cannot hold {first.name}: Q, K and V are one module there ({name}), "
+        "so they must be quantized alike, with scales per channel or per group"
+    )
+    if len(order) != rows[0].total:
+        raise differ
+    if isinstance(first, Quantizer):
+        if not all(isinstance(leaf, Quantizer) and first.rounds_like(leaf) for leaf in leaves):
+            raise differ
+        return first
+    tensors = [leaf for leaf in leaves if isinstance(leaf, InferenceTensor)]
+    if first.name.endswith(".premul_input"):
+        return first
+    if len(tensors) == 1:
+        return tensors[0].take_rows(order)
+    if any(tensor.storage != tensors[0].storage or _shares_rows(tensor) for tensor in tensors):
+        raise differ
+
+    def joined(key: str) -> Plane:
+        planes = [tensor.planes[key] for tensor in tensors]
+        shape = (len(order), *planes[0].shape[1:])
+        return Plane(shape, planes[0].dtype, lambda: torch.cat([p.load() for p in planes])[order])
+
+    shape = (len(order), *tensors[0].shape[1:])
+    return tensors[0].with_planes(shape, {key: joined(key) for key in first.planes})
+
+
+def _shares_rows(tensor: InferenceTensor) -> bool:
+    specs = tensor.layout.planes().values() if isinstance(tensor, PlanarQuantizedTensor) else ()
+    return any(spec.block[0] != 1 for spec in specs)
