@@ -203,13 +203,14 @@ class Variable(Value):
 class Code:
     """The body of a function."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "v") -> None:
         self.lines: list[str] = []
+        self._prefix = prefix
         self._numbers = itertools.count()
         self._variables: list[Variable] = []
 
     def new_name(self) -> str:
-        return f"%v{next(self._numbers)}"
+        return f"%{self._prefix}{next(self._numbers)}"
 
     def op(self, text: str, element: str, lanes: int = 0) -> Value:
         """Emits an op that has one result."""

@@ -5,7 +5,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -85,6 +85,10 @@ class Symbol:
         columns = (self.columns or range(self.width))[start : start + width]
         return Symbol(self.trace, self.buffer, None if width == self.buffer.shape[-1] else columns)
 
+    def with_name(self, name: str) -> "Symbol":
+        """Another tensor of the same type."""
+        return replace(self, buffer=replace(self.buffer, name=name))
+
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
         raise InputError(
@@ -106,8 +110,16 @@ class Library:
     """What the functions of one module share."""
 
     target: Target
+    device_count: int = 1
     executables: dict[str, str] = field(default_factory=dict)
     """MLIR text, by name."""
+
+    def affinity(self, device: int) -> str:
+        return f"#hal.device.promise<@__device_{device}>"
+
+    def placed_on(self, device: int) -> str:
+        """The attribute that pins an op or a global to a device, where there is a choice."""
+        return f" {{stream.affinity = {self.affinity(device)}}}" if self.device_count > 1 else ""
 
 
 @dataclass(frozen=True)
@@ -118,11 +130,11 @@ class KernelUse:
 
 
 class Trace(Code):
-    """A function that is being written."""
+    """One device's part of a function that is being written."""
 
-    def __init__(self, library: Library) -> None:
-        super().__init__()
-        self.library = library
+    def __init__(self, library: Library, device: int = 0) -> None:
+        super().__init__(f"d{device}_" if device else "v")
+        self.library, self.device = library, device
         self.parameters: dict[Recipe, Symbol] = {}
         """The function takes these as arguments, so that it holds no weights of its own."""
         self.uses: list[KernelUse] = []
@@ -164,6 +176,29 @@ class Trace(Code):
 
     def scale_parameter(self, quantizer: Leaf) -> Symbol:
         return self.parameter("scale", lambda leaf: leaf.planes["scale"], quantizer)
+
+    def compact(self, symbol: Symbol) -> Symbol:
+        """A tensor that holds just this symbol's columns."""
+        if symbol.columns is None:
+            return symbol
+        self.flush()
+        source, result = symbol.buffer, self.new(symbol.shape, symbol.dtype).buffer
+        offsets = ", ".join(["0"] * (len(source.shape) - 1) + [str(symbol.columns.start)])
+        sizes, strides = ", ".join(map(str, result.shape)), ", ".join("1" * len(source.shape))
+        self.lines.append(
+            f"{result.name} = tensor.extract_slice {source.name}[{offsets}] [{sizes}] [{strides}] "
+            f": {source.type} to {result.type}"
+        )
+        return Symbol(self, result)
+
+    def transfer(self, x: Symbol, device: int, name: str | None = None) -> Symbol:
+        self.flush()
+        source, copy = x.buffer, x.with_name(name or self.new_name())
+        self.lines.append(
+            f"{copy.buffer.name} = flow.tensor.transfer {source.name} : {source.type}{source.dims} "
+            f"to {self.library.affinity(device)}"
+        )
+        return copy
 
     def flush(self) -> None:
         dispatch, self.open_dispatch = self.open_dispatch, None

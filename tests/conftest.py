@@ -48,3 +48,9 @@ def command(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def sharded_bundle(llama, tmp_path_factory):
+    sizes = {"tensor_parallelism_size": 2, "pipeline_parallelism_size": 2}
+    return compiled(llama, tmp_path_factory.mktemp("sharded"), kv_cache_dtype="float32", **sizes)

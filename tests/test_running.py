@@ -39,11 +39,10 @@ def expected(llama):
 def nan_cache(engine):
     """A cache, and a numpy view of it."""
     cache = engine.new_cache(PAGE_COUNT)
-    view = (
-        cache.numpy()
-        if isinstance(cache, torch.Tensor)
-        else cache.map().asarray(cache.shape, np.dtype("f"))
-    )
+    if isinstance(cache, torch.Tensor):
+        view = cache.numpy()
+    else:
+        view = cache[0][0].map().asarray(cache[0][0].shape, np.dtype("f"))
     view.fill(np.nan)
     return cache, view
 

@@ -1,14 +1,17 @@
 """What every command does around its own work: parsing, logging and the exit status."""
 
 import argparse
+import io
 import json
 import logging
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 
+from sharktank_like.support import launcher
 from sharktank_like.support.errors import InputError, ValidationError
 from sharktank_like.support.reporting import logger
 
@@ -30,7 +33,8 @@ class Command:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
-            self.run(args)
+            with _first_process_prints():
+                self.run(args)
             sys.stdout.flush()
         except ValidationError as error:
             show(args, error.report.to_json(), str(error.report))
@@ -70,6 +74,11 @@ def add_switch(parser: "argparse._ActionsContainer", flag: str, description: str
 
 def show(args: argparse.Namespace, record: object, text: str) -> None:
     print(json.dumps(record, indent=2) if args.json else text)
+
+
+def _first_process_prints() -> AbstractContextManager[object]:
+    """Under `torchrun`, every process has the same result."""
+    return redirect_stdout(io.StringIO()) if launcher.process_number() else nullcontext()
 
 
 def _fail(message: str, status: int) -> int:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from sharktank_like.export.bundle import Bundle
 from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.llm import open_bundle
 from sharktank_like.runtime.speed import measure_speed
 from sharktank_like.support.reporting import format_bytes
 from sharktank_like.tools import _arguments as arguments
@@ -26,9 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sharktank_like.runtime.compiled import CompiledEngine
-
-    engine = CompiledEngine(Bundle(args.bundle), Placement(args.device, args.threads))
+    engine = open_bundle(Bundle(args.bundle), Placement(args.device, args.threads))
     speed = measure_speed(
         engine, args.prompt_tokens, args.new_tokens, args.batch_size, args.repeats
     )

@@ -2,7 +2,7 @@
 
 import argparse
 
-from sharktank_like.export.bundle import VMFB, Bundle
+from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.compiler import compile_bundle
 from sharktank_like.tools._command import Command, show
 
@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     bundle = Bundle(args.bundle)
     compile_bundle(bundle, args.compiler_flags)
-    show(args, {"module": str(bundle.folder / VMFB)}, f"Compiled {bundle.folder / VMFB}")
+    modules = [str(bundle.folder / stage.vmfb) for stage in bundle.manifest.stages]
+    show(args, {"modules": modules}, f"Compiled {', '.join(modules)}")
 
 
 main = Command(__doc__, add_arguments, run, takes_compiler_flags=True)

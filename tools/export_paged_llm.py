@@ -4,7 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from sharktank_like.export.bundle import CONFIG, MLIR, PARAMETERS
+from sharktank_like.export.bundle import CONFIG
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.support.errors import InputError
@@ -36,26 +36,24 @@ def run(args: argparse.Namespace) -> None:
     if not args.output and not args.output_mlir:
         raise InputError("say where the bundle goes, with -o DIR")
     output = args.output or args.output_mlir.with_suffix(".bundle")
-    copies = {
-        name: path
-        for name, path in ((MLIR, args.output_mlir), (CONFIG, args.output_config))
-        if path
-    }
-    for path in copies.values():
+    if args.output_mlir and (args.pipeline_parallelism_size or 1) > 1:
+        raise InputError("a pipeline has one MLIR file per stage, so use -o and not --output-mlir")
+    for path in filter(None, (args.output_mlir, args.output_config)):
         refuse_overwriting(source, path)
     quantization = QuantizeOptions(**arguments.given(args, QuantizeOptions))
     bundle = export(
         source, output, quantization, ExportOptions(**arguments.given(args, ExportOptions))
     )
-    for name, path in copies.items():
-        with replacing(path) as temporary:
-            shutil.copyfile(bundle.folder / name, temporary)
+    stage = bundle.manifest.stages[0]
+    for name, path in ((stage.mlir, args.output_mlir), (CONFIG, args.output_config)):
+        if path is not None:
+            with replacing(path) as temporary:
+                shutil.copyfile(bundle.folder / name, temporary)
     if args.output_mlir:
-        notice(
-            f"this MLIR takes its parameters from {bundle.folder / PARAMETERS}, not from the source"
-        )
-    entries = list(bundle.manifest.entries)
-    text = f"Exported {', '.join(entries)} for {bundle.manifest.options.target} to {output}"
+        archives = ", ".join(str(bundle.folder / device.archive) for device in stage.devices)
+        notice(f"this MLIR takes its parameters from {archives}, not from the source")
+    entries = bundle.manifest.entries
+    text = f"Exported {', '.join(entries)} for {bundle.manifest.target} to {output}"
     show(args, {"bundle": str(output), "entries": entries}, text)
 
 

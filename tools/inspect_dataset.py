@@ -2,8 +2,8 @@
 
 import argparse
 
-from sharktank_like.export.bundle import PARAMETERS, Bundle, is_bundle
-from sharktank_like.export.manifest import Port
+from sharktank_like.export.bundle import Bundle, is_bundle
+from sharktank_like.export.manifest import Extent, Port
 from sharktank_like.support import records
 from sharktank_like.support.reporting import format_bytes
 from sharktank_like.tools import _arguments as arguments
@@ -39,27 +39,33 @@ def run(args: argparse.Namespace) -> None:
 def _describe_bundle(bundle: Bundle) -> str:
     manifest = bundle.manifest
     origin, options, compilation = manifest.origin, manifest.options, manifest.compilation
-    size = format_bytes((bundle.folder / PARAMETERS).stat().st_size)
     lines = [
         f"source      {origin.source or 'the dataset in the bundle'}",
         f"scheme      {origin.quantization.scheme}",
-        f"target      {options.target}, "
+        f"target      {manifest.target}, "
         + (f"compiled by IREE {compilation.iree_version}" if compilation else "not compiled"),
-        f"types       {options.activation_dtype} activations, {options.kv_cache_dtype} cache",
+        f"types       {manifest.activation_dtype} activations, {manifest.kv_cache_dtype} cache",
         f"context     {manifest.max_seq_len} tokens, in pages of {options.block_seq_stride}",
-        f"parameters  {len(manifest.parameters)}, {size}",
-        "entries",
     ]
-    for name, entry in manifest.entries.items():
-        lines.append(
-            f"  {name}({_describe_ports(entry.arguments)}) -> {_describe_ports(entry.results)}"
-        )
+    for stage in manifest.stages:
+        lines.append(f"{stage.mlir}, blocks {_describe_extent(stage.devices[0].cache.blocks)}")
+        for device in stage.devices:
+            path, heads = bundle.folder / device.archive, _describe_extent(device.cache.kv_heads)
+            size = format_bytes(path.stat().st_size) if path.exists() else "absent"
+            lines.append(f"  {device.archive}: {size}, scope {device.scope}, KV heads {heads}")
+        for name, entry in stage.entries.items():
+            arguments, results = _describe_ports(entry.arguments), _describe_ports(entry.results)
+            lines.append(f"  {name}({arguments}) -> {results}")
     lines.append("kernels")
     for choice in manifest.kernels:
         lines.append(f"  {choice.op:16} {choice.kernel:24} {', '.join(choice.entries)}")
         lines += [f"    {name}" for name in choice.weights]
         lines += [f"    slow: {choice.drawback}"] if choice.drawback else []
     return "\n".join(lines)
+
+
+def _describe_extent(extent: Extent) -> str:
+    return f"{extent.span[0]}-{extent.span[-1]}" if extent.count > 1 else str(extent.start)
 
 
 def _describe_ports(ports: tuple[Port, ...]) -> str:

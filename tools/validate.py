@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     from sharktank_like.runtime.validation.scenario import choose_prompt
 
     bundle, placement = Bundle(args.bundle), Placement(args.device, args.threads)
-    bundle.require_runnable()
+    bundle.require_compiled()
     prompt = choose_prompt(bundle, arguments.prompt_of(args.prompt))
     report = validate_bundle(bundle, find_reference(bundle, args.dataset), prompt, placement)
     if not report.passed:

@@ -90,8 +90,9 @@ class Dispatch(Code):
             if buffer in inputs:
                 buffer.name = trace.new_name()
         call = f"@{name}::@{name}[{trace.index(self.workgroups)}]({', '.join(operands)})"
+        names, placement = ", ".join(b.name for b in outputs), trace.library.placed_on(trace.device)
         trace.lines.append(
-            f"{', '.join(buffer.name for buffer in outputs)} = flow.dispatch {call} "
+            f"{names} = flow.dispatch {call}{placement} "
             f": ({', '.join(types)}) -> ({', '.join(results)})"
         )
 

@@ -25,7 +25,7 @@ _DECODE_BYTES_PER_WORKGROUP = 65536
 _DECODE_MOST_ROWS = 8
 _PREFILL_ROWS_PER_WORKGROUP = 128
 
-DECODED_AT_EXPORT = "its layout has no kernel, so it is decoded to f32 at export"
+DECODED_AT_EXPORT = "no kernel reads this layout, so it is slow and large, decoded to f32 at export"
 
 
 def _is_decode(x: Symbol) -> bool:

@@ -1,5 +1,6 @@
 """A bundle: the folder that export writes. It holds no absolute path of its own, so it can move."""
 
+import re
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from sharktank_like.export.manifest import FORMAT_VERSION, Manifest, Probe
+from sharktank_like.export.manifest import FORMAT_VERSION, Manifest, Probe, Stage
 from sharktank_like.support import irpa, records, tokenizer
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.files import (
@@ -23,20 +24,20 @@ from sharktank_like.support.flags import as_flags
 MANIFEST = "manifest.json"
 PROBES = "probes.json"
 CONFIG = "config.json"
-MLIR = "model.mlir"
-VMFB = "model.vmfb"
-PARAMETERS = "parameters.irpa"
 DATASET = "dataset.irpa"
 
-_OUR_FILES = {
-    *(MANIFEST, PROBES, CONFIG, MLIR, VMFB, PARAMETERS, DATASET),
-    *(tokenizer.DEFINITION_FILE, tokenizer.SETTINGS_FILE),
-}
+_OUR_FILES = {MANIFEST, PROBES, CONFIG, DATASET, tokenizer.DEFINITION_FILE, tokenizer.SETTINGS_FILE}
+_OUR_STAGE_FILES = re.compile(
+    r"model(\.stage\d+)?\.(mlir|vmfb)|parameters(\.stage\d+)?(\.rank\d+)?\.irpa"
+)
 
 
 def is_bundle(path: PathLike) -> bool:
-    manifest = Path(path) / MANIFEST
-    return manifest.is_file() and ((Path(path) / MLIR).exists() or (Path(path) / VMFB).exists())
+    """Other tools write a `manifest.json` too, so that file alone is no proof."""
+    folder = Path(path)
+    return (folder / MANIFEST).is_file() and any(
+        _OUR_STAGE_FILES.fullmatch(file.name) for file in folder.iterdir()
+    )
 
 
 class Bundle:
@@ -58,9 +59,10 @@ class Bundle:
         write_json(self.folder / MANIFEST, records.to_json(manifest))
         self.manifest = manifest
 
-    def probes(self) -> dict[str, Probe]:
+    def probes(self) -> dict[str, dict[str, Probe]]:
+        """By the stage's MLIR file, and then by name."""
         path = self.folder / PROBES
-        return records.from_json(dict[str, Probe], read_json(path), str(path))
+        return records.from_json(dict[str, dict[str, Probe]], read_json(path), str(path))
 
     def rebuild_command(self) -> str:
         """Makes the same bundle for this machine, with this IREE."""
@@ -72,11 +74,10 @@ class Bundle:
         flags = [*as_flags(origin.quantization), *as_flags(options)]
         return shlex.join(["sharktank-like", "build", *words, *flags])
 
-    def require_runnable(self) -> None:
-        """IREE checks little of this itself, and would crash or compute garbage."""
+    def require_compiled(self) -> None:
         compile_again = f"run `sharktank-like compile {shlex.quote(str(self.folder))}`"
         compilation = self.manifest.compilation
-        if compilation is None or not (self.folder / VMFB).exists():
+        if compilation is None:
             raise InputError(f"{self.folder} is not compiled; {compile_again}")
         runtime = metadata.version("iree-base-runtime")
         if compilation.iree_version.split(".")[:2] != runtime.split(".")[:2]:
@@ -84,15 +85,19 @@ class Bundle:
                 f"{self.folder} was compiled by IREE {compilation.iree_version}, and this is "
                 f"IREE {runtime}; run `{self.rebuild_command()}`"
             )
-        require_file(self.folder / VMFB)
-        stored = irpa.read(self.folder / PARAMETERS)
-        problems = [
-            f"{name} is {stored[name].type if name in stored else 'missing'}, not {expected}"
-            for name, expected in self.manifest.parameters.items()
-            if name not in stored or stored[name].type != expected
-        ]
-        heading = f"{self.folder / PARAMETERS} is not this bundle's; run `{self.rebuild_command()}`"
-        raise_problems(heading, problems)
+
+    def require_files(self, stage: Stage) -> None:
+        """IREE does not check parameters' types, and computes garbage from wrong ones."""
+        require_file(self.folder / stage.vmfb)
+        for device in stage.devices:
+            stored = irpa.read(self.folder / device.archive)
+            problems = [
+                f"{name} is {stored[name].type if name in stored else 'missing'}, not {expected}"
+                for name, expected in device.parameters.items()
+                if name not in stored or stored[name].type != expected
+            ]
+            heading = f"{self.folder / device.archive} is not this bundle's"
+            raise_problems(f"{heading}; run `{self.rebuild_command()}`", problems)
 
 
 @contextmanager
@@ -120,7 +125,8 @@ def publish(folder: Path, output: PathLike) -> Bundle:
     folder.rename(destination)
     if earlier.exists():
         for path in earlier.iterdir():
-            if path.name not in _OUR_FILES and not (destination / path.name).exists():
+            is_ours = path.name in _OUR_FILES or _OUR_STAGE_FILES.fullmatch(path.name)
+            if not is_ours and not (destination / path.name).exists():
                 path.rename(destination / path.name)
         shutil.rmtree(earlier)
     return Bundle(output)

@@ -5,11 +5,12 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib import metadata, resources
 from pathlib import Path
 
-from sharktank_like.export.bundle import MLIR, VMFB, Bundle
+from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.manifest import Compilation
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import replacing, require_file
@@ -52,7 +53,7 @@ def describe_processor(*flags: str) -> Processor | None:
 
 def compile_file(mlir: Path, vmfb: Path, flags: Sequence[str]) -> None:
     require_file(mlir)
-    with replacing(vmfb) as temporary, timed("Compiling"):
+    with replacing(vmfb) as temporary, timed(f"Compiling {mlir.name}"):
         run = run_compiler(mlir.absolute(), "-o", temporary, *flags)
         if run.returncode != 0 or not temporary.exists():
             raise InputError(_describe_failure(run))
@@ -64,7 +65,7 @@ def compile_bundle(bundle: Bundle, extra_flags: Sequence[str] = ()) -> None:
     for name in overridden.intersection(_OUTPUT_FLAGS):
         raise InputError(
             f"with the flag {name!r} the bundle would not get its module; "
-            f"run iree-compile on {bundle.folder / MLIR} yourself"
+            f"run iree-compile on {bundle.folder / bundle.manifest.stages[0].mlir} yourself"
         )
     if "iree-llvmcpu-target-cpu" in overridden:
         overridden.add("iree-llvmcpu-target-cpu-features")  # ours describe another processor
@@ -73,7 +74,10 @@ def compile_bundle(bundle: Bundle, extra_flags: Sequence[str] = ()) -> None:
     processor = describe_processor(*(flag for flag in flags if "-target-" in flag))
     if processor is None:
         raise InputError(f"with {' '.join(extra_flags)}, the compiler finds no CPU to compile for")
-    compile_file(bundle.folder / MLIR, bundle.folder / VMFB, flags)
+    with ExitStack() as all_or_none:
+        for stage in bundle.manifest.stages:
+            temporary = all_or_none.enter_context(replacing(bundle.folder / stage.vmfb))
+            compile_file(bundle.folder / stage.mlir, temporary, flags)
     version, architecture = metadata.version("iree-base-compiler"), processor.triple.split("-")[0]
     compilation = Compilation(version, flags, architecture, processor.features)
     bundle.update(replace(bundle.manifest, compilation=compilation))

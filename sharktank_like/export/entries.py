@@ -2,13 +2,22 @@
 
 from collections.abc import Mapping
 
+import torch
+
 from sharktank_like.export.functions import format_function
 from sharktank_like.export.manifest import Port, Signature
 from sharktank_like.ops.mlir import Size, Value
-from sharktank_like.ops.tracing import Buffer, Library, Symbol, Trace
+from sharktank_like.ops.tracing import ELEMENT_TYPES, Buffer, Library, Symbol, Trace
 from sharktank_like.types.dtypes import dtype_name, parse_dtype
 
 _VIEW = "!hal.buffer_view"
+
+ABI_TYPES = ELEMENT_TYPES | {
+    torch.float8_e4m3fn: "f8E4M3FN",
+    torch.float8_e4m3fnuz: "f8E4M3FNUZ",
+    torch.float8_e5m2: "f8E5M2",
+}
+"""What callers pass. Inside the module, these are plain bytes."""
 
 
 class Entry(Trace):
@@ -19,9 +28,10 @@ class Entry(Trace):
         self.name = name
         self._arguments: list[Port] = []
         self._in_place: dict[Buffer, str] = {}
+        self._devices: dict[Buffer, int] = {}
         self._letters: dict[Size, str] = {}
 
-    def argument(self, port: Port, *, in_place: bool = False) -> Symbol:
+    def argument(self, port: Port, *, device: int = 0, in_place: bool = False) -> Symbol:
         self._arguments.append(port)
         view, shape = f"%{port.name}", list[Size]()
         for axis, size in enumerate(port.shape):
@@ -33,35 +43,28 @@ class Entry(Trace):
                 shape.append(size)
         symbol = self.new(shape, parse_dtype(port.dtype))
         buffer = symbol.buffer
+        abi_type = f"{_abi_type(buffer)} as " if _abi_type(buffer) != buffer.type else ""
         # Without `consume`, IREE takes the argument as borrowed and copies it on every call.
         source = f"consume {view}" if in_place else view
         self.lines.append(
-            f"{buffer.name} = hal.tensor.import wait(%wait) => {source} "
-            f": {_VIEW} -> {buffer.type}{buffer.dims}"
+            f"{buffer.name} = hal.tensor.import{self._on(device)} wait(%wait) => {source} "
+            f": {_VIEW} -> {abi_type}{buffer.type}{buffer.dims}"
         )
         if in_place:
             self._in_place[buffer] = view
+            self._devices[buffer] = device
         return symbol
 
-    def compact(self, symbol: Symbol) -> Buffer:
-        """A tensor that holds just this symbol's columns."""
-        if symbol.columns is None:
-            return symbol.buffer
-        source, result = symbol.buffer, self.new(symbol.shape, symbol.dtype).buffer
-        offsets = ", ".join(["0"] * (len(source.shape) - 1) + [str(symbol.columns.start)])
-        sizes, strides = ", ".join(map(str, result.shape)), ", ".join("1" * len(source.shape))
-        self.lines.append(
-            f"{result.name} = tensor.extract_slice {source.name}[{offsets}] [{sizes}] [{strides}] "
-            f": {source.type} to {result.type}"
-        )
-        return result
-
-    def finish(self, results: Mapping[str, Buffer]) -> tuple[str, Signature]:
-        """Returns the MLIR of both forms, and their signature."""
+    def finish(
+        self, results: Mapping[str, Buffer], devices: Mapping[Buffer, int]
+    ) -> tuple[str, Signature]:
+        """Returns the MLIR of both forms, and their signature. Results default to device 0."""
+        self._devices |= devices
         for buffer, view in self._in_place.items():
             source, buffer.name = f"{buffer.name} : {buffer.type}{buffer.dims}", self.new_name()
             self.lines.append(
-                f"{buffer.name} = hal.tensor.alias wait(%wait) => {source} to {view} : {_VIEW}"
+                f"{buffer.name} = hal.tensor.alias{self._on(self._devices[buffer])} "
+                f"wait(%wait) => {source} to {view} : {_VIEW}"
             )
         ready = {buffer: self.new_name() for buffer in (*results.values(), *self._in_place)}
         names, types = ", ".join(b.name for b in ready), ", ".join(b.type for b in ready)
@@ -69,12 +72,16 @@ class Entry(Trace):
             f"{', '.join(ready.values())} = hal.tensor.barrier join({names} : {types}) "
             "=> %signal : !hal.fence"
         )
-        views = [
-            self.op(f"hal.tensor.export {ready[b]} : {b.type}{b.dims} -> {_VIEW}", _VIEW).name
-            for b in results.values()
-        ]
+        views = []
+        for buffer in results.values():
+            on, source = self._on(self._devices.get(buffer, 0)), ready[buffer]
+            text = f"hal.tensor.export{on} {source} : {buffer.type}{buffer.dims} -> {_VIEW}"
+            views.append(self.op(text, _VIEW).name)
         ports = tuple(self._port(name, buffer) for name, buffer in results.items())
         return self._format(views), Signature(tuple(self._arguments), ports)
+
+    def _on(self, device: int) -> str:
+        return f" on({self.library.affinity(device)})" if self.library.device_count > 1 else ""
 
     def _port(self, name: str, buffer: Buffer) -> Port:
         shape = tuple(self._letters[s] if isinstance(s, Value) else s for s in buffer.shape)
@@ -111,3 +118,9 @@ class Entry(Trace):
             ],
         )
         return f"{asynchronous}\n\n{waiting}"
+
+
+def _abi_type(buffer: Buffer) -> str:
+    return (
+        buffer.type.removesuffix(f"{ELEMENT_TYPES[buffer.dtype]}>") + f"{ABI_TYPES[buffer.dtype]}>"
+    )

@@ -1,16 +1,25 @@
 """Writes a bundle's files, all but the compiled module."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from sharktank_like.export import bundle
-from sharktank_like.export.manifest import FORMAT_VERSION, Manifest, Origin, serving_config
-from sharktank_like.export.module import Module
+from sharktank_like.export.manifest import (
+    FORMAT_VERSION,
+    Device,
+    Manifest,
+    Origin,
+    Stage,
+    serving_config,
+)
+from sharktank_like.export.module import Module, report_kernels
 from sharktank_like.export.options import ExportOptions
-from sharktank_like.export.paged_llm import add_entries
-from sharktank_like.export.targets import resolve_target
+from sharktank_like.export.paged_llm import StagePlan, add_entries
+from sharktank_like.export.targets import for_devices, resolve_target
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.nodes import notice_idle_quantizers
+from sharktank_like.ops.registry import Target
+from sharktank_like.sharding.ranks import split_model
+from sharktank_like.sharding.stages import split_blocks
 from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import write_json
@@ -23,40 +32,68 @@ def export_model(
     max_seq_len = options.max_seq_len or decoder.context_length
     _check_limits(decoder, max_seq_len, options.top_k)
     notice_idle_quantizers(model.theta, decoder.nodes())
-    options = replace(
-        options,
-        activation_dtype=options.activation_dtype or "float32",
-        kv_cache_dtype=model.cache_dtype(options.kv_cache_dtype, default="float16"),
-    )
+    activation_dtype = options.activation_dtype or "float32"
+    cache_dtype = model.cache_dtype(options.kv_cache_dtype, default="float16")
 
-    module = Module(target, model.theta)
-    add_entries(module, decoder, options)
-    parameters = module.write(folder / bundle.MLIR, folder / bundle.PARAMETERS)
-    geometry = decoder.page_geometry(options.block_seq_stride)
+    ranks = split_model(model, options.tensor_parallelism_size)
+    runs = split_blocks(model, options.pipeline_parallelism_size)
+    written = [
+        _write_stage(
+            StagePlan(ranks, run, options, activation_dtype, cache_dtype), n, target, folder
+        )
+        for n, run in enumerate(runs)
+    ]
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         origin=origin,
-        options=replace(options, target=target.name, max_seq_len=max_seq_len),
-        target_flags=target.flags,
+        options=options,
+        target=target.name,
+        target_flags=for_devices(target.flags, len(ranks)),
         compilation=None,
         vocabulary_size=decoder.vocabulary_size,
         max_seq_len=max_seq_len,
         end_tokens=model.end_tokens,
-        page_elements=geometry.page_elements,
-        kernels=module.kernel_choices(),
-        entries=module.signatures,
-        parameters=parameters,
+        activation_dtype=activation_dtype,
+        kv_cache_dtype=cache_dtype,
+        kernels=report_kernels([module for module, _ in written]),
+        stages=tuple(stage for _, stage in written),
     )
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
-    probes = {name: records.to_json(probe) for name, probe in module.probes.items()}
-    write_json(folder / bundle.PROBES, probes)
+    probes = {
+        stage.mlir: {name: records.to_json(probe) for name, probe in module.probes.items()}
+        for module, stage in written
+    }
+    write_json(folder / bundle.PROBES, probes, indent=None)
+    geometry = decoder.page_geometry(options.block_seq_stride)
     config = serving_config(
         manifest, geometry.layer_count, geometry.kv_head_count, geometry.head_dim
     )
     write_json(folder / bundle.CONFIG, config)
     write_json(folder / bundle.MANIFEST, records.to_json(manifest))
     return bundle.Bundle(folder)
+
+
+def _write_stage(
+    plan: StagePlan, number: int, target: Target, folder: Path
+) -> tuple[Module, Stage]:
+    stage = f".stage{number}" if plan.options.pipeline_parallelism_size > 1 else ""
+    count = len(plan.ranks)
+    suffixes = [stage + (f".rank{rank}" if count > 1 else "") for rank in range(count)]
+    module = Module(target, [r.theta for r in plan.ranks], [f"model{s}" for s in suffixes])
+    add_entries(module, plan)
+    module.write_mlir(folder / f"model{stage}.mlir")
+    devices = tuple(
+        Device(
+            scope=f"model{suffix}",
+            archive=f"parameters{suffix}.irpa",
+            cache=plan.cache(rank),
+            page_elements=plan.geometry(rank).page_elements,
+            parameters=module.write_parameters(rank, folder / f"parameters{suffix}.irpa"),
+        )
+        for rank, suffix in enumerate(suffixes)
+    )
+    return module, Stage(f"model{stage}.mlir", f"model{stage}.vmfb", module.signatures, devices)
 
 
 def _check_limits(decoder: Decoder, max_seq_len: int, top_k: int | None) -> None:

@@ -5,15 +5,16 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sharktank_like.models.step import Tap
+from sharktank_like.export.collectives import Communicator, interleave
+from sharktank_like.models.step import Step
 from sharktank_like.ops.mlir import Size, Value
 from sharktank_like.ops.tracing import Buffer, Library, Symbol, Trace
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.theta import Theta
 
 Inputs = Mapping[str, Symbol | Value]
-Body = Callable[[Theta, Tap, dict[str, Any]], Sequence[Any]]
-"""Takes a Theta, a tap and the inputs by name, and returns the results."""
+Body = Callable[[int, Theta, Step, dict[str, Any]], Sequence[Any]]
+"""Takes a rank's number, Theta, Step and inputs by name, and returns its results."""
 
 
 @dataclass(frozen=True)
@@ -22,58 +23,94 @@ class Outputs:
     taps: dict[str, Symbol]
 
 
-class Function:
-    def __init__(self, name: str, library: Library, body: Body, theta: Theta, like: Inputs) -> None:
-        self.name = name
-        self.trace = trace = Trace(library)
-        self._inputs = {key: _mirror(trace, given) for key, given in like.items()}
-        declarations = [_declare(argument) for argument in self._inputs.values()]
-        tensors = [given.buffer for given in self._inputs.values() if isinstance(given, Symbol)]
-        names_on_entry = [buffer.name for buffer in tensors]
+class _RankPart:
+    """One rank's arguments, code and results."""
+
+    def __init__(self, trace: Trace, size: int, body: Body, theta: Theta, like: Inputs) -> None:
+        self.trace, self.communicator = trace, Communicator(trace, size)
+        self.inputs = {key: _mirror(trace, given) for key, given in like.items()}
+        self.declarations = [_declare(argument) for argument in self.inputs.values()]
+        on_entry = {x.buffer: x.buffer.name for x in self.inputs.values() if isinstance(x, Symbol)}
         taps: dict[str, Symbol] = {}
 
         def tap(name: str, value: Any) -> Any:
             taps[name] = value
             return value
 
-        self._outputs = Outputs(list(body(theta, tap, dict(self._inputs))), taps)
+        step = Step(tap=tap, all_reduce=self.communicator.all_reduce if size > 1 else None)
+        self.outputs = Outputs(list(body(trace.device, theta, step, dict(self.inputs))), taps)
         trace.flush()
-        updated = [b for b, name in zip(tensors, names_on_entry, strict=True) if b.name != name]
-        produced = (symbol.buffer for symbol in (*self._outputs.results, *taps.values()))
-        self._returned = list(dict.fromkeys([*updated, *produced]))
+        updated = [buffer for buffer, name in on_entry.items() if buffer.name != name]
+        produced = (symbol.buffer for symbol in (*self.outputs.results, *taps.values()))
+        self.returned = list(dict.fromkeys([*updated, *produced]))
+        self.declarations += map(_declare, trace.parameters.values())
 
-        declarations += map(_declare, trace.parameters.values())
-        self._result_types = ", ".join(buffer.type for buffer in self._returned)
-        returned = ", ".join(buffer.name for buffer in self._returned)
-        self.text = format_function(
-            f"util.func private @{name}({', '.join(declarations)}) -> ({self._result_types})",
-            [*trace.lines, f"util.return {returned} : {self._result_types}"],
-        )
-
-    def call(self, caller: Trace, inputs: Inputs, parameters: Sequence[Symbol]) -> Outputs:
+    def receive(self, caller: Trace, inputs: Inputs) -> tuple[list[str], Outputs]:
+        """Names the results in the caller. An input that was updated takes its new name."""
         sizes: dict[Size, Size] = {}
         buffers: dict[Buffer, Buffer] = {}
         for key, given in inputs.items():
-            ours = self._inputs[key]
+            ours = self.inputs[key]
             if isinstance(ours, Symbol) and isinstance(given, Symbol):
                 sizes |= zip(ours.buffer.shape, given.buffer.shape, strict=True)
                 buffers[ours.buffer] = given.buffer
-        operands = [_storage(given) for given in (*inputs.values(), *parameters)]
-        names, types = ", ".join(o.name for o in operands), ", ".join(o.type for o in operands)
-
-        for buffer in self._returned:
+        for buffer in self.returned:
             shape = tuple(sizes.get(size, size) for size in buffer.shape)
             buffers.setdefault(buffer, replace(buffer, shape=shape)).name = caller.new_name()
-        results = ", ".join(buffers[buffer].name for buffer in self._returned)
-        caller.lines.append(
-            f"{results} = util.call @{self.name}({names}) : ({types}) -> ({self._result_types})"
-        )
 
         def theirs(symbol: Symbol) -> Symbol:
             return Symbol(caller, buffers[symbol.buffer], symbol.columns)
 
-        taps = {name: theirs(symbol) for name, symbol in self._outputs.taps.items()}
-        return Outputs([theirs(symbol) for symbol in self._outputs.results], taps)
+        taps = {name: theirs(symbol) for name, symbol in self.outputs.taps.items()}
+        outputs = Outputs([theirs(symbol) for symbol in self.outputs.results], taps)
+        return [buffers[buffer].name for buffer in self.returned], outputs
+
+
+class Function:
+    """Holds the code of all ranks. Whatever is a sequence here has one item per rank."""
+
+    def __init__(
+        self,
+        name: str,
+        library: Library,
+        body: Body,
+        thetas: Sequence[Theta],
+        like: Sequence[Inputs],
+    ) -> None:
+        self.name = name
+        self._parts = [
+            _RankPart(Trace(library, rank), len(like), body, theta, inputs)
+            for rank, (theta, inputs) in enumerate(zip(thetas, like, strict=True))
+        ]
+        self.traces = [part.trace for part in self._parts]
+        declarations = ", ".join(text for part in self._parts for text in part.declarations)
+        returned = [buffer for part in self._parts for buffer in part.returned]
+        self._result_types = ", ".join(buffer.type for buffer in returned)
+        self.text = format_function(
+            f"util.func private @{name}({declarations}) -> ({self._result_types})",
+            [
+                *interleave([part.communicator for part in self._parts]),
+                f"util.return {', '.join(b.name for b in returned)} : {self._result_types}",
+            ],
+        )
+
+    def call(
+        self, caller: Trace, inputs: Sequence[Inputs], parameters: Sequence[Sequence[Symbol]]
+    ) -> list[Outputs]:
+        operands = [
+            _storage(given)
+            for own_inputs, own_parameters in zip(inputs, parameters, strict=True)
+            for given in (*own_inputs.values(), *own_parameters)
+        ]
+        names, types = ", ".join(o.name for o in operands), ", ".join(o.type for o in operands)
+        received = [
+            part.receive(caller, own) for part, own in zip(self._parts, inputs, strict=True)
+        ]
+        results = ", ".join(name for own_names, _ in received for name in own_names)
+        caller.lines.append(
+            f"{results} = util.call @{self.name}({names}) : ({types}) -> ({self._result_types})"
+        )
+        return [outputs for _, outputs in received]
 
 
 def structure_of(theta: Theta) -> Hashable:

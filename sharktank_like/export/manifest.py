@@ -9,7 +9,6 @@ from sharktank_like.support.irpa import TensorType
 
 FORMAT_VERSION = 1
 MODULE_NAME = "module"
-SCOPE = "model"
 
 
 @dataclass(frozen=True)
@@ -28,20 +27,63 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class TapPlace:
-    """Where an intermediate result is: in some columns of one of a probe's results."""
+class Extent:
+    start: int
+    count: int
+
+    @classmethod
+    def of(cls, span: range) -> "Extent":
+        return cls(span.start, len(span))
+
+    @property
+    def span(self) -> range:
+        return range(self.start, self.start + self.count)
+
+
+@dataclass(frozen=True)
+class TapPiece:
+    """One rank's part of an intermediate result: some columns of one of a probe's results."""
 
     result: int
-    start: int
-    width: int
+    columns: Extent
+    position: int
+    """Where these columns belong in the whole."""
+
+
+@dataclass(frozen=True)
+class CachePiece:
+    """What one device's cache holds."""
+
+    name: str
+    blocks: Extent
+    kv_heads: Extent
 
 
 @dataclass(frozen=True)
 class Probe:
-    """An entry's twin, which runs the same kernels and returns the cache and every tap as well."""
+    """An entry's twin, which runs the same kernels and returns the caches and every tap as well."""
 
     signature: Signature
-    taps: dict[str, TapPlace]
+    taps: dict[str, tuple[TapPiece, ...]]
+
+
+@dataclass(frozen=True)
+class Device:
+    scope: str
+    archive: str
+    cache: CachePiece
+    page_elements: int
+    parameters: dict[str, TensorType]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One module. Without pipelining, a bundle has a single stage."""
+
+    mlir: str
+    vmfb: str
+    entries: dict[str, Signature]
+    devices: tuple[Device, ...]
 
 
 @dataclass(frozen=True)
@@ -78,16 +120,25 @@ class Manifest:
     format_version: int
     origin: Origin
     options: ExportOptions
-    """With every default filled in."""
+    """As they were given."""
+    target: str
     target_flags: tuple[str, ...]
     compilation: Compilation | None
     vocabulary_size: int
     max_seq_len: int
     end_tokens: tuple[int, ...]
-    page_elements: int
+    activation_dtype: str
+    kv_cache_dtype: str
     kernels: tuple[KernelChoice, ...]
-    entries: dict[str, Signature]
-    parameters: dict[str, TensorType]
+    stages: tuple[Stage, ...]
+
+    @property
+    def entries(self) -> list[str]:
+        return list(self.stages[0].entries)
+
+    @property
+    def devices(self) -> list[Device]:
+        return [device for stage in self.stages for device in stage.devices]
 
     def batch_sizes(self, kind: str) -> tuple[int, ...]:
         """Of the entries named `prefill`, `decode` or `score`."""
@@ -115,7 +166,7 @@ def serving_config(
             "block_seq_stride": options.block_seq_stride,
             "attention_head_count_kv": kv_head_count,
             "device_block_count": options.device_block_count,
-            "kv_cache_dtype": options.kv_cache_dtype,
-            "paged_kv_block_size_elements_per_device": [manifest.page_elements],
+            "kv_cache_dtype": manifest.kv_cache_dtype,
+            "paged_kv_block_size_elements_per_device": [d.page_elements for d in manifest.devices],
         },
     }

@@ -1,116 +1,153 @@
 """A module in the making: its functions, its entries and the parameters that they load."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from sharktank_like.export.entries import Entry
 from sharktank_like.export.functions import Body, Function, Inputs, Outputs, structure_of, types_of
 from sharktank_like.export.manifest import (
     MODULE_NAME,
-    SCOPE,
+    Extent,
     KernelChoice,
     Probe,
     Signature,
-    TapPlace,
+    TapPiece,
 )
 from sharktank_like.ops import cpu  # noqa: F401 (registers the kernels)
 from sharktank_like.ops.registry import Kernel, Target
 from sharktank_like.ops.tracing import Buffer, Library, Recipe, Symbol
 from sharktank_like.support import irpa
+from sharktank_like.support.files import replacing
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.theta import Theta
 
 
+class Tapped(NamedTuple):
+    name: str
+    symbol: Symbol
+    rank: int = 0
+    position: int = 0
+
+
 class Module:
-    def __init__(self, target: Target, theta: Theta) -> None:
-        self.library = Library(target)
+    """Whatever is a sequence here has one item per rank."""
+
+    def __init__(self, target: Target, thetas: Sequence[Theta], scopes: Sequence[str]) -> None:
+        self.library = Library(target, len(thetas))
         self.signatures: dict[str, Signature] = {}
         self.probes: dict[str, Probe] = {}
-        self._theta = theta
+        self.callers: dict[Function, set[str]] = defaultdict(set)
+        self._thetas, self._scopes = thetas, scopes
         self._structures: dict[str, Hashable] = {}
         self._functions: dict[Hashable, Function] = {}
-        self._callers: dict[Function, set[str]] = defaultdict(set)
-        self._planes: dict[str, Plane] = {}
+        self._planes: list[dict[str, Plane]] = [{} for _ in thetas]
         self._texts: dict[str, str] = {}
 
     def call(
-        self, entry: Entry, name: str, key: Hashable, body: Body, inputs: Inputs, node: str = ""
-    ) -> Outputs:
+        self,
+        entry: Entry,
+        name: str,
+        key: Hashable,
+        body: Body,
+        inputs: Sequence[Inputs],
+        node: str = "",
+    ) -> list[Outputs]:
         """Calls `body` on the subtree at `node`, tracing it only if nothing like it was traced.
 
-        `key` must tell apart bodies of one `name` that behave differently.
+        `key` must tell apart bodies of one `name` that behave differently. With inputs for just
+        the first rank, only that one takes part.
         """
-        theta = self._theta(node) if node else self._theta
-        if node not in self._structures:
-            self._structures[node] = structure_of(theta)
-        identity = (name, key, self._structures[node], types_of(inputs))
+        thetas = [theta(node) if node else theta for theta in self._thetas[: len(inputs)]]
+        if node and node not in self._structures:
+            self._structures[node] = tuple(map(structure_of, thetas))
+        identity = (name, key, self._structures.get(node), *map(types_of, inputs))
         if identity not in self._functions:
-            unique_name = f"{name}_{len(self._functions)}"
-            function = Function(unique_name, self.library, body, Theta(theta.tree), inputs)
-            self._functions[identity], self._texts[unique_name] = function, function.text
+            roots = [Theta(theta.tree) for theta in thetas] if node else thetas
+            function = Function(f"{name}_{len(self._functions)}", self.library, body, roots, inputs)
+            self._functions[identity], self._texts[function.name] = function, function.text
         function = self._functions[identity]
-        self._callers[function].add(entry.name)
+        self.callers[function].add(entry.name)
 
         prefix = node + "." if node else ""
-        parameters = [self._load(entry, r, theta, prefix) for r in function.trace.parameters]
-        outputs = function.call(entry, inputs, parameters)
-        return Outputs(outputs.results, {prefix + n: tap for n, tap in outputs.taps.items()})
+        parameters = [
+            [self._load(entry, trace.device, recipe, theta, prefix) for recipe in trace.parameters]
+            for trace, theta in zip(function.traces, thetas, strict=True)
+        ]
+        return [
+            Outputs(outputs.results, {prefix + name: tap for name, tap in outputs.taps.items()})
+            for outputs in function.call(entry, inputs, parameters)
+        ]
 
     def add_entry(self, entry: Entry, results: Mapping[str, Buffer]) -> None:
-        self._texts[entry.name], self.signatures[entry.name] = entry.finish(results)
+        self._texts[entry.name], self.signatures[entry.name] = entry.finish(results, {})
 
     def add_probe(
-        self, entry: Entry, results: Mapping[str, Buffer], taps: Mapping[str, Symbol]
+        self, entry: Entry, results: Mapping[str, Buffer], taps: Sequence[Tapped]
     ) -> None:
-        names = {buffer: name for name, buffer in results.items()}
-        for name, symbol in taps.items():
-            names.setdefault(symbol.buffer, f"tap:{name}")
-        numbers = {buffer: number for number, buffer in enumerate(names)}
-        places = {
-            name: TapPlace(numbers[tap.buffer], tap.columns.start if tap.columns else 0, tap.width)
-            for name, tap in taps.items()
-        }
-        self._texts[entry.name], signature = entry.finish({n: b for b, n in names.items()})
-        self.probes[entry.name] = Probe(signature, places)
+        numbers = {buffer: number for number, buffer in enumerate(results.values())}
+        everything, pieces = dict(results), defaultdict(list)
+        for tap in taps:
+            buffer = tap.symbol.buffer
+            if buffer not in numbers:
+                numbers[buffer] = len(everything)
+                everything[f"{tap.name}@{tap.rank}"] = buffer
+            columns = Extent.of(tap.symbol.columns or range(tap.symbol.width))
+            pieces[tap.name].append(TapPiece(numbers[buffer], columns, tap.position))
+        devices = {tap.symbol.buffer: tap.rank for tap in taps}
+        self._texts[entry.name], signature = entry.finish(everything, devices)
+        self.probes[entry.name] = Probe(signature, {name: tuple(p) for name, p in pieces.items()})
 
-    def write(self, mlir: Path, parameters: Path) -> dict[str, irpa.TensorType]:
-        """Writes both files, and returns the parameters' types."""
-        for choice in self.kernel_choices():
-            if choice.drawback:
-                notice(f"{choice.op} is slow, as {choice.drawback}: {'; '.join(choice.weights)}")
+    def write_mlir(self, path: Path) -> None:
         declarations = [
-            f"util.global private @{_quoted(name)} = #flow.parameter.named"
-            f'<"{SCOPE}"::{_quoted(name)}> : {Buffer("", plane.shape, plane.dtype).type}'
-            for name, plane in self._planes.items()
+            f"util.global private @{self._global(rank, name)}{self.library.placed_on(rank)} = "
+            f"#flow.parameter.named<{_quoted(self._scopes[rank])}::{_quoted(name)}> "
+            f": {Buffer('', plane.shape, plane.dtype).type}"
+            for rank, planes in enumerate(self._planes)
+            for name, plane in planes.items()
         ]
         parts = ["\n".join(declarations), *self.library.executables.values(), *self._texts.values()]
-        mlir.write_text("\n\n".join([f"module @{MODULE_NAME} {{", *parts, "}\n"]), encoding="utf-8")
-        entries = [plane.to_entry(name) for name, plane in self._planes.items()]
-        irpa.write(parameters, entries, "Writing the parameters")
+        with replacing(path) as temporary:
+            text = "\n\n".join([f"module @{MODULE_NAME} {{", *parts, "}\n"])
+            temporary.write_text(text, encoding="utf-8")
+
+    def write_parameters(self, rank: int, path: Path) -> dict[str, irpa.TensorType]:
+        entries = [plane.to_entry(name) for name, plane in self._planes[rank].items()]
+        irpa.write(path, entries, f"Writing {path.name}")
         return {entry.name: entry.type for entry in entries if entry.type}
 
-    def kernel_choices(self) -> tuple[KernelChoice, ...]:
-        callers: dict[tuple[str, Kernel], set[str]] = defaultdict(set)
-        weights: dict[tuple[str, Kernel], dict[str, None]] = defaultdict(dict)
-        for function, entries in self._callers.items():
-            for use in function.trace.uses:
-                callers[use.op, use.kernel] |= entries & self.signatures.keys()
-                weights[use.op, use.kernel] |= dict.fromkeys(use.weights)
-        return tuple(
-            KernelChoice(op, k.name, tuple(sorted(entries)), tuple(weights[op, k]), k.drawback)
-            for (op, k), entries in callers.items()
-        )
+    def _global(self, rank: int, name: str) -> str:
+        return _quoted(f"rank{rank}.{name}" if self.library.device_count > 1 else name)
 
-    def _load(self, entry: Entry, recipe: Recipe, theta: Theta, prefix: str) -> Symbol:
-        name = f"{prefix}{'+'.join(recipe.leaf_names)}:{recipe.form}"
-        if name not in self._planes:
-            self._planes[name] = recipe.pack(*map(theta.tensor, recipe.leaf_names))
-        symbol = entry.new(self._planes[name].shape, self._planes[name].dtype)
-        buffer = symbol.buffer
-        entry.lines.append(f"{buffer.name} = util.global.load @{_quoted(name)} : {buffer.type}")
+    def _load(self, entry: Entry, rank: int, recipe: Recipe, theta: Theta, prefix: str) -> Symbol:
+        name, planes = f"{prefix}{'+'.join(recipe.leaf_names)}:{recipe.form}", self._planes[rank]
+        if name not in planes:
+            planes[name] = recipe.pack(*map(theta.tensor, recipe.leaf_names))
+        symbol = entry.new(planes[name].shape, planes[name].dtype)
+        source = f"@{self._global(rank, name)} : {symbol.buffer.type}"
+        entry.lines.append(f"{symbol.buffer.name} = util.global.load {source}")
         return symbol
+
+
+def report_kernels(modules: Sequence[Module]) -> tuple[KernelChoice, ...]:
+    """Lists the kernels that were chosen, and gives notice of those with a drawback."""
+    callers: dict[tuple[str, Kernel], set[str]] = defaultdict(set)
+    weights: dict[tuple[str, Kernel], dict[str, None]] = defaultdict(dict)
+    for module in modules:
+        for function, entries in module.callers.items():
+            for use in (use for trace in function.traces for use in trace.uses):
+                callers[use.op, use.kernel] |= entries & module.signatures.keys()
+                weights[use.op, use.kernel] |= dict.fromkeys(use.weights)
+    choices = tuple(
+        KernelChoice(op, k.name, tuple(sorted(entries)), tuple(weights[op, k]), k.drawback)
+        for (op, k), entries in callers.items()
+    )
+    for choice in choices:
+        if choice.drawback:
+            notice(f"{choice.drawback}: {'; '.join(choice.weights) or choice.op}")
+    return choices
 
 
 def _quoted(text: str) -> str:

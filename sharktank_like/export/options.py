@@ -5,10 +5,21 @@ from dataclasses import dataclass
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import float_type_name, require_positive, type_name
 
+_COUNTS = (
+    "tensor_parallelism_size",
+    "pipeline_parallelism_size",
+    "max_seq_len",
+    "block_seq_stride",
+    "device_block_count",
+    "top_k",
+)
+
 
 @dataclass(frozen=True)
 class ExportOptions:
     target: str = "cpu"
+    tensor_parallelism_size: int = 1
+    pipeline_parallelism_size: int = 1
     max_seq_len: int | None = None
     bs_prefill: tuple[int, ...] = (1,)
     bs_decode: tuple[int, ...] = (1,)
@@ -32,7 +43,7 @@ class ExportOptions:
             object.__setattr__(self, "activation_dtype", name)
         if self.kv_cache_dtype is not None:
             object.__setattr__(self, "kv_cache_dtype", type_name(self.kv_cache_dtype))
-        for name in ("max_seq_len", "block_seq_stride", "device_block_count", "top_k"):
+        for name in _COUNTS:
             if getattr(self, name) is not None:
                 require_positive(name, getattr(self, name))
         if self.skip_prefill and self.skip_decode:

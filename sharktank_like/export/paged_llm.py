@@ -1,37 +1,50 @@
 """The entries of a paged language model: `prefill_bsN`, `decode_bsN`, `score_bs1` and probes."""
 
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sharktank_like import ops
 from sharktank_like.export.entries import Entry
-from sharktank_like.export.functions import Inputs, Outputs
-from sharktank_like.export.manifest import Port
-from sharktank_like.export.module import Module
+from sharktank_like.export.functions import Body, Inputs
+from sharktank_like.export.manifest import CachePiece, Extent, Port
+from sharktank_like.export.module import Module, Tapped
 from sharktank_like.export.options import ExportOptions
-from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.step import Step, Tap
-from sharktank_like.ops.paging import Batch, LayerCache
-from sharktank_like.ops.tracing import Symbol
+from sharktank_like.models.step import Step
+from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
+from sharktank_like.ops.tracing import Buffer, Symbol
+from sharktank_like.sharding.ranks import Rank
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.theta import Theta
 
 
-def add_entries(module: Module, decoder: Decoder, options: ExportOptions) -> None:
+@dataclass(frozen=True)
+class StagePlan:
+    """What one module computes: a run of blocks, on all ranks."""
+
+    ranks: Sequence[Rank]
+    blocks: range
+    options: ExportOptions
+    activation_dtype: str
+    cache_dtype: str
+
+    def geometry(self, rank: int) -> PageGeometry:
+        whole = self.ranks[rank].decoder.page_geometry(self.options.block_seq_stride)
+        return replace(whole, layer_count=len(self.blocks))
+
+    def cache(self, rank: int) -> CachePiece:
+        name = f"cache{rank}" if len(self.ranks) > 1 else "cache"
+        return CachePiece(name, Extent.of(self.blocks), Extent.of(self.ranks[rank].kv_heads))
+
+
+def add_entries(module: Module, plan: StagePlan) -> None:
+    options = plan.options
     entries = [] if options.skip_decode else [("decode", size) for size in options.bs_decode]
     if not options.skip_prefill:
         entries = [*(("prefill", size) for size in options.bs_prefill), *entries, ("score", 1)]
     for kind, size in entries:
         for is_probe in (False, True):
-            _EntryWriter(module, decoder, options, kind, size, is_probe).write()
-
-
-def batch_ports(size: int, *, decode: bool = False) -> list[Port]:
-    """sharktank's convention has the first two the other way round in decode."""
-    order = ("seq_lens", "start_positions") if decode else ("start_positions", "seq_lens")
-    return [
-        *(Port(name, "int64", (size,)) for name in order),
-        Port("page_ids", "int64", (size, "B")),
-    ]
+            _EntryWriter(module, plan, kind, size, is_probe).write()
 
 
 def batch_from(inputs: dict[str, Any]) -> Batch:
@@ -39,74 +52,105 @@ def batch_from(inputs: dict[str, Any]) -> Batch:
 
 
 class _EntryWriter:
+    """Arguments arrive on the first rank, and results leave from it. Each has its own cache."""
+
     def __init__(
-        self,
-        module: Module,
-        decoder: Decoder,
-        options: ExportOptions,
-        kind: str,
-        size: int,
-        is_probe: bool,
+        self, module: Module, plan: StagePlan, kind: str, size: int, is_probe: bool
     ) -> None:
-        self.module, self.decoder, self.options = module, decoder, options
-        self.kind, self.size, self.is_probe = kind, size, is_probe
-        self.geometry = decoder.page_geometry(options.block_seq_stride)
+        self.module, self.plan, self.kind, self.is_probe = module, plan, kind, is_probe
+        self.ranks = range(len(plan.ranks))
         self.entry = Entry(f"{'probe_' * is_probe}{kind}_bs{size}", module.library)
-        self.taps: dict[str, Symbol] = {}
+        self.taps: list[Tapped] = []
+        arguments = {port.name: self.entry.argument(port) for port in self._ports(size)}
+        self.caches = [self._cache_argument(rank) for rank in self.ranks]
+        self.first, *_ = arguments
+        self.arguments = [arguments] + [
+            {name: self.entry.transfer(x, rank) for name, x in arguments.items()}
+            for rank in self.ranks[1:]
+        ]
 
     def write(self) -> None:
-        entry, decode = self.entry, self.kind == "decode"
-        tokens = entry.argument(Port("tokens", "int64", (self.size, 1 if decode else "L")))
-        arguments = {
-            port.name: entry.argument(port) for port in batch_ports(self.size, decode=decode)
-        }
-        batch = {name: arguments[name] for name in Batch._fields}
-        cache_shape = ("pages", self.geometry.page_elements)
-        cache = entry.argument(
-            Port("cache", self.options.kv_cache_dtype, cache_shape), in_place=True
-        )
-
-        (x,) = self._embed({"tokens": tokens})
-        for index in range(len(self.decoder.blocks)):
-            (x,) = self._block(
-                index, {"x": x, **batch, "cache": cache, "layer": entry.index(index)}
-            )
-        outputs = self._head({"x": x, **batch})
-
-        names = ("logits",) if len(outputs) == 1 else ("values", "indices")
-        results = {name: entry.compact(symbol) for name, symbol in zip(names, outputs, strict=True)}
+        plan = self.plan
+        xs = [arguments[self.first] for arguments in self.arguments]
+        if plan.blocks.start == 0:
+            xs = self._call("embed", None, self._embed, self._inputs(xs))
+        for index in plan.blocks:
+            xs = self._block(index, xs)
+        is_last = plan.blocks.stop == len(plan.ranks[0].decoder.blocks)
+        results = self._head(xs) if is_last else {"hidden": self.entry.compact(xs[0]).buffer}
         if self.is_probe:
-            self.module.add_probe(entry, {**results, "cache": cache.buffer}, self.taps)
+            caches = {plan.cache(rank).name: self.caches[rank].buffer for rank in self.ranks}
+            self.module.add_probe(self.entry, results | caches, self.taps)
         else:
-            self.module.add_entry(entry, results)
+            self.module.add_entry(self.entry, results)
 
-    def _embed(self, inputs: Inputs) -> list[Symbol]:
-        def body(theta: Theta, tap: Tap, given: dict[str, Any]) -> list[Any]:
-            dtype = parse_dtype(str(self.options.activation_dtype))
-            return [self.decoder.embed(given["tokens"], theta, Step(tap=tap), dtype)]
+    def _ports(self, size: int) -> list[Port]:
+        plan, decode = self.plan, self.kind == "decode"
+        rows = (size, 1 if decode else "L")
+        hidden = Port("hidden", plan.activation_dtype, (*rows, plan.ranks[0].decoder.width))
+        # sharktank's convention has these two the other way round in decode.
+        order = ("seq_lens", "start_positions") if decode else ("start_positions", "seq_lens")
+        return [
+            hidden if plan.blocks.start else Port("tokens", "int64", rows),
+            *(Port(name, "int64", (size,)) for name in order),
+            Port("page_ids", "int64", (size, "B")),
+        ]
 
-        return self._keep_taps(self.module.call(self.entry, "embed", None, body, inputs))
+    def _cache_argument(self, rank: int) -> Symbol:
+        shape = ("pages", self.plan.geometry(rank).page_elements)
+        port = Port(self.plan.cache(rank).name, self.plan.cache_dtype, shape)
+        return self.entry.argument(port, device=rank, in_place=True)
 
-    def _block(self, index: int, inputs: Inputs) -> list[Symbol]:
-        block = self.decoder.blocks[index]
+    def _inputs(self, xs: Sequence[Symbol]) -> list[dict[str, Any]]:
+        return [
+            {"x": x, **{name: arguments[name] for name in Batch._fields}}
+            for x, arguments in zip(xs, self.arguments, strict=True)
+        ]
 
-        def body(theta: Theta, tap: Tap, given: dict[str, Any]) -> list[Any]:
-            cache = LayerCache(given["cache"], self.geometry, given["layer"])
-            return [block(given["x"], theta, Step(batch_from(given), cache, tap))]
+    def _embed(self, rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Any]:
+        own = self.plan.ranks[rank]
+        step = replace(step, batch=batch_from(given), first_token=own.first_token)
+        return [own.decoder.embed(given["x"], theta, step, parse_dtype(self.plan.activation_dtype))]
 
-        outputs = self.module.call(self.entry, "block", block, body, inputs, f"blk.{index}")
-        return self._keep_taps(outputs)
+    def _block(self, index: int, xs: Sequence[Symbol]) -> list[Symbol]:
+        blocks = tuple(rank.decoder.blocks[index] for rank in self.plan.ranks)
 
-    def _head(self, inputs: Inputs) -> list[Symbol]:
-        every_token, k = self.kind == "score", self.options.top_k
+        def body(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Any]:
+            cache = LayerCache(given["cache"], self.plan.geometry(rank), given["layer"])
+            return [
+                blocks[rank](given["x"], theta, replace(step, batch=batch_from(given), cache=cache))
+            ]
 
-        def body(theta: Theta, tap: Tap, given: dict[str, Any]) -> list[Any]:
-            step = Step(batch_from(given), tap=tap)
-            logits = self.decoder.head(given["x"], theta, step, every_token=every_token)
-            return [logits] if every_token or k is None else list(ops.top_k(logits, k))
+        layer = self.entry.index(index - self.plan.blocks.start)
+        pairs = zip(self._inputs(xs), self.caches, strict=True)
+        inputs = [own | {"cache": cache, "layer": layer} for own, cache in pairs]
+        return self._call("block", blocks, body, inputs, f"blk.{index}")
 
-        return self._keep_taps(self.module.call(self.entry, "head", every_token, body, inputs))
+    def _head(self, xs: Sequence[Symbol]) -> dict[str, Buffer]:
+        every_token = self.kind == "score"
+        k = None if every_token else self.plan.options.top_k
 
-    def _keep_taps(self, outputs: Outputs) -> list[Symbol]:
-        self.taps |= outputs.taps
-        return outputs.results
+        def head(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Any]:
+            decoder, step = self.plan.ranks[rank].decoder, replace(step, batch=batch_from(given))
+            return [decoder.head(given["x"], theta, step, every_token=every_token)]
+
+        def select(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> Sequence[Any]:
+            first, *others = given.values()
+            logits = ops.concatenate(first, others) if others else first
+            return [logits] if k is None else ops.top_k(logits, k)
+
+        results = self._call("head", every_token, head, self._inputs(xs))
+        if k is not None or len(results) > 1:
+            parts = {str(r): self.entry.transfer(x, 0) if r else x for r, x in enumerate(results)}
+            results = self.module.call(self.entry, "select", k, select, [parts])[0].results
+        names = ("logits",) if k is None else ("values", "indices")
+        return {name: self.entry.compact(x).buffer for name, x in zip(names, results, strict=True)}
+
+    def _call(
+        self, name: str, key: Hashable, body: Body, inputs: Sequence[Inputs], node: str = ""
+    ) -> list[Symbol]:
+        outputs = self.module.call(self.entry, name, key, body, inputs, node)
+        for rank, own in enumerate(outputs):
+            position_of = self.plan.ranks[rank].position_of
+            self.taps += [Tapped(tap, x, rank, position_of(tap)) for tap, x in own.taps.items()]
+        return [own.results[0] for own in outputs]

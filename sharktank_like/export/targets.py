@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 
 from sharktank_like.export.compiler import describe_processor
 from sharktank_like.ops.registry import Target
@@ -28,6 +29,13 @@ def resolve_target(name: str) -> Target:
             "processor names, such as cpu:znver4, cpu:x86-64-v3 or cpu:neoverse-n1"
         )
     return target
+
+
+def for_devices(flags: Sequence[str], count: int) -> tuple[str, ...]:
+    """Names the device once per rank. Without ordinals, the compiler crashes."""
+    (device,) = (flag for flag in flags if flag.startswith("--iree-hal-target-device="))
+    devices = [f"{device}[{rank}]" for rank in range(count)] if count > 1 else [device]
+    return (*devices, *(flag for flag in flags if flag != device))
 
 
 def _ask_compiler(*flags: str) -> Target | None:

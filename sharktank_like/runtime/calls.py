@@ -1,8 +1,9 @@
 """The arguments of one call of a model, and what an engine that takes them looks like."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,14 +97,20 @@ class Limits:
         return ids.tolist()
 
 
-class Engine(Protocol):
+class Engine(ABC):
     limits: Limits
     tokenizer: Tokenizer | None
     end_tokens: tuple[int, ...]
 
+    @abstractmethod
     def new_cache(self, page_count: int) -> Any: ...
 
+    @abstractmethod
     def run(self, call: Call, cache: Any) -> Scores: ...
+
+    def agree_on(self, token: int) -> int:
+        """Where several processes run one model, makes them all go on with the same token."""
+        return token
 
 
 def pages_for(tokens: int, stride: int) -> int:

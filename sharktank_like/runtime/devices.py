@@ -5,6 +5,7 @@ import platform
 import subprocess
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 from sharktank_like.export.bundle import Bundle
 from sharktank_like.support.errors import InputError
@@ -36,6 +37,14 @@ class Placement:
     @property
     def flags(self) -> list[str]:
         return [f"--task_topology_group_count={self.threads or 0}"]
+
+    def open(self, count: int) -> tuple[Any, list[Any]]:
+        """A driver and `count` devices. CPU devices share one pool of threads."""
+        from iree.runtime import _binding
+
+        _binding.parse_flags(*self.flags)
+        driver = _binding.create_hal_driver(self.driver)  # get_driver would keep the old threads
+        return driver, [driver.create_default_device() for _ in range(count)]
 
 
 def runtime_tool(name: str) -> str:

@@ -10,7 +10,7 @@ from sharktank_like.models.decoder import Model
 from sharktank_like.models.nodes import notice_idle_quantizers
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch
-from sharktank_like.runtime.calls import Call, Limits, Scores
+from sharktank_like.runtime.calls import Call, Engine, Limits, Scores
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
@@ -22,7 +22,7 @@ _BATCH_SIZES = tuple(range(1, 9))
 _SHARE_OF_MEMORY = 0.25
 
 
-class EagerEngine:
+class EagerEngine(Engine):
     def __init__(
         self, source: Source, placement: Placement, activation_dtype: str, cache_dtype: str | None
     ) -> None:

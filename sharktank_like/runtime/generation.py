@@ -78,7 +78,7 @@ class Generation:
                     if request.cached < len(request.tokens):
                         continue
                     unread = [other for other in unread if other is not request]
-                    token = self._pick(scores, row, request)
+                    token = self.engine.agree_on(self._pick(scores, row, request))
                     request.tokens.append(token)
                     if token not in self.end_tokens:
                         yield request.number, token

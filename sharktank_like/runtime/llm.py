@@ -11,6 +11,7 @@ from sharktank_like.runtime.calls import Engine
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.generation import Generation, score
 from sharktank_like.runtime.sampling import Sampling
+from sharktank_like.support import launcher
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
 from sharktank_like.support.flags import float_type_name, type_name
@@ -112,15 +113,25 @@ def open_engine(
     if isinstance(source, str | os.PathLike) and is_bundle(source):
         if activation_dtype or kv_cache_dtype:
             raise InputError("a bundle's dtypes were fixed when it was exported")
-        from sharktank_like.runtime.compiled import CompiledEngine
-
-        return CompiledEngine(Bundle(source), placement)
+        return open_bundle(Bundle(source), placement)
 
     from sharktank_like.runtime.eager import EagerEngine
 
     activations = float_type_name("activation_dtype", activation_dtype or "float32")
     cache = type_name(kv_cache_dtype) if kv_cache_dtype else None
     return EagerEngine(source, placement, activations, cache)
+
+
+def open_bundle(bundle: Bundle, placement: Placement) -> Engine:
+    """Under `torchrun`, a pipelined bundle gets one process per stage."""
+    if launcher.process_count() > 1 and len(bundle.manifest.stages) > 1:
+        from sharktank_like.runtime.distributed import DistributedEngine
+
+        return DistributedEngine(bundle, placement)
+
+    from sharktank_like.runtime.compiled import CompiledEngine
+
+    return CompiledEngine(bundle, placement)
 
 
 def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:

@@ -16,6 +16,10 @@ class InputError(ValueError):
     """
 
 
+class LostProcessError(ConnectionError):
+    """Another process of a pipeline is gone. Commands print it and exit with status 2."""
+
+
 class ValidationError(RuntimeError):
     """Compiled code does not compute what eager torch does. Commands exit with status 1."""
 

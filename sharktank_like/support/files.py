@@ -64,9 +64,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json_object(read_text(path), path)
 
 
-def write_json(path: Path, value: object) -> None:
+def write_json(path: Path, value: object, indent: int | None = 2) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        temporary.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
 
 
 def temporary_sibling(path: Path) -> Path:

@@ -1,6 +1,5 @@
 """`validate_layer`: exports, compiles and checks one layer by itself."""
 
-import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,28 +10,31 @@ import torch
 
 from sharktank_like.export.compiler import compile_file
 from sharktank_like.export.entries import Entry
-from sharktank_like.export.manifest import Port
-from sharktank_like.export.module import Module
+from sharktank_like.export.manifest import CachePiece, Extent, Port
+from sharktank_like.export.module import Module, Tapped, report_kernels
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.export.paged_llm import batch_from
 from sharktank_like.export.targets import resolve_target
+from sharktank_like.models.cache import cache_code_type
 from sharktank_like.models.nodes import checked, notice_idle_quantizers
-from sharktank_like.models.step import Step, Tap
+from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.runtime.calls import allocate_pages
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.validation.local import LocalComparison
+from sharktank_like.runtime.validation.observation import Observation
 from sharktank_like.runtime.validation.report import Findings, Report
-from sharktank_like.runtime.validation.run_module import ModuleRunner, Observation
+from sharktank_like.runtime.validation.run_module import ModuleRunner
+from sharktank_like.runtime.validation.tolerances import unwritten_cache
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import PathLike, replacing
+from sharktank_like.support.files import PathLike
 from sharktank_like.support.flags import float_type_name
 from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.theta import Theta
 
 Layer = Callable[[torch.Tensor, Theta, Step], torch.Tensor]
 
-_ENTRY, _RESULT = "layer", "result"
+_ENTRY, _RESULT, _SCOPE = "layer", "result", "model"
 
 
 def validate_layer(
@@ -49,7 +51,11 @@ def validate_layer(
         notice_idle_quantizers(theta, nodes)
     stride = ExportOptions().block_seq_stride
     geometry = layer.page_geometry(1, stride) if hasattr(layer, "page_geometry") else None
-    arguments = {"x": x} if geometry is None else {"x": x, **_empty_sequences(x, geometry)}
+    arguments = (
+        {"x": x}
+        if geometry is None
+        else {"x": x, **_empty_sequences(x, geometry, cache_code_type([theta]) or x.dtype)}
+    )
 
     with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
         observation = run_layer(
@@ -74,11 +80,12 @@ def run_layer(
     folder: Path,
     scratch: Path,
 ) -> Observation:
-    def body(theta: Theta, tap: Tap, given: dict[str, Any]) -> list[Any]:
-        return [tap(_RESULT, layer(given["x"], theta, replace(_step(given, geometry), tap=tap)))]
+    def body(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Any]:
+        step = replace(_step(given, geometry), tap=step.tap)
+        return [step.tap(_RESULT, layer(given["x"], theta, step))]
 
     target = resolve_target("cpu")
-    module = Module(target, theta)
+    module = Module(target, [theta], [_SCOPE])
     entry = Entry(_ENTRY, module.library)
     inputs = {
         name: entry.argument(
@@ -86,28 +93,33 @@ def run_layer(
         )
         for name, t in arguments.items()
     }
-    outputs = module.call(entry, "body", None, body, inputs)
-    results = {_RESULT: entry.compact(outputs.results[0])}
+    (outputs,) = module.call(entry, "body", None, body, [inputs])
+    results, caches = {_RESULT: entry.compact(outputs.results[0]).buffer}, []
     if geometry is not None:
         results["cache"] = inputs["cache"].buffer
-    module.add_probe(entry, results, outputs.taps)
+        caches.append(CachePiece("cache", Extent(0, 1), Extent(0, geometry.kv_head_count)))
+    module.add_probe(entry, results, [Tapped(*item) for item in outputs.taps.items()])
+    report_kernels([module])
 
     mlir, parameters, vmfb = (folder / f"layer.{suffix}" for suffix in ("mlir", "irpa", "vmfb"))
-    with replacing(mlir) as temporary:
-        module.write(temporary, parameters)
+    module.write_mlir(mlir)
+    module.write_parameters(0, parameters)
     compile_file(mlir, vmfb, target.flags)
-    probe = module.probes[_ENTRY]
-    runner = ModuleRunner(vmfb, parameters, Placement(), scratch)
-    return Observation(probe, runner.run(_ENTRY, probe.signature, arguments))
+    probe, observation = module.probes[_ENTRY], Observation()
+    runner = ModuleRunner(vmfb, {_SCOPE: parameters}, Placement(), scratch)
+    observation.add(probe, runner.run(_ENTRY, probe.signature, arguments), caches)
+    return observation
 
 
-def _empty_sequences(x: torch.Tensor, geometry: PageGeometry) -> dict[str, torch.Tensor]:
+def _empty_sequences(
+    x: torch.Tensor, geometry: PageGeometry, cache_dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
     if x.dim() != 3:
         raise InputError(f"attention takes [sequences, tokens, width], not {list(x.shape)}")
     count, length, _ = x.shape
     pages, page_count = allocate_pages([length] * count, geometry.stride)
     batch = Batch(torch.full([count], 0), torch.full([count], length), torch.tensor(pages))
-    cache = torch.full((page_count, geometry.page_elements), math.nan, dtype=x.dtype)
+    cache = unwritten_cache((page_count, geometry.page_elements), cache_dtype)
     return {**batch._asdict(), "cache": cache}
 
 

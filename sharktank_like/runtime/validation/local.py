@@ -7,8 +7,8 @@ import torch
 from sharktank_like.models.step import Tap
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.runtime.calls import PADDING_PAGE
+from sharktank_like.runtime.validation.observation import Observation
 from sharktank_like.runtime.validation.report import Check, Findings
-from sharktank_like.runtime.validation.run_module import Observation
 from sharktank_like.runtime.validation.tolerances import cache_error, tolerance_for, worst_error
 from sharktank_like.support.errors import InputError
 
@@ -24,15 +24,19 @@ class LocalComparison:
         """Checks each of eager's results, and hands it the compiled one to go on with."""
 
         def compare(name: str, eager: torch.Tensor) -> torch.Tensor:
-            compiled = self.observation.tap(prefix + name)
-            if compiled is None:  # a step that only the reference has; the next tap shows it
+            pieces = self.observation.pieces(prefix + name)
+            if not pieces:  # a step that only the reference has; the next tap shows it
                 return eager
+            compiled = self.observation.tap(prefix + name)
             if compiled.shape != eager.shape:
                 raise InputError(
                     f"the reference is another model: its {prefix}{name} is {eager.shape[-1]} "
                     f"wide, and the bundle's is {compiled.shape[-1]}"
                 )
             self.check(stage, name, compiled, eager)
+            for position, piece in pieces[:-1]:  # where ranks hold copies, each must be right
+                copy = compiled.slice_scatter(piece, -1, position, position + piece.shape[-1])
+                self.check(stage, name, copy, eager)
             return compiled
 
         return compare
@@ -42,9 +46,10 @@ class LocalComparison:
         error = worst_error(compiled[live], eager[live])
         self.findings.add(Check(stage, name, self.entry, error, tolerance_for(eager.dtype)))
 
-    def check_cache(self, stage: str, layer: int, eager: LayerCache) -> None:
-        """`eager` is a cache of that one layer."""
-        width = eager.geometry.layer_elements
-        compiled = self.observation.results["cache"].load().narrow(1, layer * width, width)
-        error = cache_error(compiled[PADDING_PAGE + 1 :], eager.pages[PADDING_PAGE + 1 :])
-        self.findings.add(Check(stage, "cache", self.entry, error, tolerance_for(compiled.dtype)))
+    def check_cache(self, stage: str, block: int, eager: LayerCache) -> None:
+        """`eager` is a cache of that one block."""
+        expected = eager.pages.unflatten(1, (2, eager.geometry.kv_head_count, -1))
+        used, tolerance = slice(PADDING_PAGE + 1, None), tolerance_for(expected.dtype)
+        for heads, compiled in self.observation.caches(block):
+            error = cache_error(compiled[used], expected[used].narrow(2, heads.start, heads.count))
+            self.findings.add(Check(stage, "cache", self.entry, error, tolerance))

@@ -3,19 +3,19 @@
 It goes block by block through all the calls, so that each weight is decoded once and then let go.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from sharktank_like.export.options import ExportOptions
+from sharktank_like.export.manifest import Manifest
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import LayerCache
 from sharktank_like.runtime.eager import batch_of, decoded_if_it_fits
 from sharktank_like.runtime.validation.local import LocalComparison
 from sharktank_like.runtime.validation.scenario import Scenario
+from sharktank_like.runtime.validation.tolerances import unwritten_cache
 from sharktank_like.support.reporting import track
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.quantizers import Quantizer
@@ -44,7 +44,7 @@ class _Run:
         block, stage = self.decoder.blocks[index], f"blk.{index}"
         geometry = block.page_geometry(1, self.stride)
         shape = (self.scenario.page_count, geometry.page_elements)
-        cache = LayerCache(torch.full(shape, math.nan, dtype=self.cache_dtype), geometry, 0)
+        cache = LayerCache(unwritten_cache(shape, self.cache_dtype), geometry, 0)
         theta = self._own(theta)
         for number, x in enumerate(self.states):
             self.states[number] = block(x, theta, self._step(number, stage, f"{stage}.", cache))
@@ -84,11 +84,11 @@ class EagerLogits:
 
 @torch.no_grad()
 def replay(
-    model: Model, options: ExportOptions, scenario: Scenario, comparisons: Sequence[LocalComparison]
+    model: Model, manifest: Manifest, scenario: Scenario, comparisons: Sequence[LocalComparison]
 ) -> EagerLogits:
     """Makes the local comparisons, and returns what the end-to-end one needs."""
-    common = model.decoder, scenario, options.block_seq_stride
-    dtypes = parse_dtype(options.activation_dtype), parse_dtype(options.kv_cache_dtype)
+    common = model.decoder, scenario, manifest.options.block_seq_stride
+    dtypes = parse_dtype(manifest.activation_dtype), parse_dtype(manifest.kv_cache_dtype)
     runs = [
         _Run(*common, *dtypes, comparisons=comparisons),
         _Run(*common, *dtypes),

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from sharktank_like.export.manifest import SCOPE, Port, Probe, Signature
-from sharktank_like.ops.tracing import ELEMENT_TYPES
+from sharktank_like.export.entries import ABI_TYPES
+from sharktank_like.export.manifest import Port, Signature
 from sharktank_like.runtime.devices import Placement, runtime_tool
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
@@ -20,7 +20,8 @@ from sharktank_like.types.planes import Plane, raw_bytes
 @dataclass(frozen=True)
 class ModuleRunner:
     vmfb: Path
-    parameters: Path
+    archives: Mapping[str, Path]
+    """By scope: one per device."""
     placement: Placement
     scratch: Path
 
@@ -32,8 +33,8 @@ class ModuleRunner:
         command = [
             runtime_tool("iree-run-module"),
             f"--module={self.vmfb.absolute()}",
-            f"--parameters={SCOPE}={self.parameters.absolute()}",
-            f"--device={self.placement.driver}",
+            *(f"--parameters={scope}={path.absolute()}" for scope, path in self.archives.items()),
+            *[f"--device={self.placement.driver}"] * len(self.archives),
             *self.placement.flags,
             f"--function={entry}",
         ]
@@ -42,7 +43,7 @@ class ModuleRunner:
             tensor = arguments[port.name]
             sizes |= zip(port.shape, tensor.shape, strict=True)
             (folder / f"{port.name}.bin").write_bytes(raw_bytes(tensor).data)
-            tensor_type = "x".join([*map(str, tensor.shape), ELEMENT_TYPES[tensor.dtype]])
+            tensor_type = "x".join([*map(str, tensor.shape), ABI_TYPES[tensor.dtype]])
             command.append(f"--input={tensor_type}=@{port.name}.bin")
         command += [f"--output=@{number}.bin" for number in range(len(signature.results))]
 
@@ -54,21 +55,6 @@ class ModuleRunner:
             port.name: _result(folder / f"{number}.bin", port, sizes)
             for number, port in enumerate(signature.results)
         }
-
-
-@dataclass(frozen=True)
-class Observation:
-    """What one call of a probe returned."""
-
-    probe: Probe
-    results: dict[str, Plane]
-
-    def tap(self, name: str) -> torch.Tensor | None:
-        place = self.probe.taps.get(name)
-        if place is None:
-            return None
-        result = self.results[self.probe.signature.results[place.result].name].load()
-        return result.narrow(-1, place.start, place.width)
 
 
 def _result(path: Path, port: Port, sizes: Mapping[int | str, int]) -> Plane:
