@@ -29,3 +29,9 @@ def test_the_demo(tmp_path, command):
     assert outcome.status == 0
     assert "Paris" in outcome.out
     assert validate(tmp_path / "out", prompt="\n" * 3 + TEXT * 10).passed
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (3, 1), (2, 2)])
+def test_sharded_builds_validate(tmp_path, tensor, pipeline):
+    sizes = {"tensor_parallelism_size": tensor, "pipeline_parallelism_size": pipeline}
+    assert stl.build(SMOLLM, tmp_path / "out", **sizes).passed

@@ -157,6 +157,11 @@ def test_placement_and_transfers_in_the_ir(llama, tmp_path, size, per_all_reduce
         elif cache := re.match(r"stream.tensor.import.* consume %arg(\d+)", op):
             owners[defined] = int(cache[1]) - 4
             assert devices == [owners[defined]]
+        elif op.startswith("stream.timepoint.await"):
+            group, _, count = defined.partition(":")
+            for number, name in enumerate(re.findall(r"%\w+", op.split(" => ")[1].split(" : ")[0])):
+                if name in owners:
+                    owners[f"{group}#{number}" if count else group] = owners[name]
         elif op.startswith(("stream.async.transfer", "stream.async.clone")):
             assert not owned, "a weight or a cache is copied"
             transfers[tuple(devices)] += len(set(devices)) > 1

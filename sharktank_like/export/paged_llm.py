@@ -123,7 +123,7 @@ class _EntryWriter:
 
         layer = self.entry.index(index - self.plan.blocks.start)
         pairs = zip(self._inputs(xs), self.caches, strict=True)
-        inputs = [own | {"cache": cache, "layer": layer} for own, cache in pairs]
+        inputs: list[Inputs] = [own | {"cache": cache, "layer": layer} for own, cache in pairs]
         return self._call("block", blocks, body, inputs, f"blk.{index}")
 
     def _head(self, xs: Sequence[Symbol]) -> dict[str, Buffer]:
