@@ -9,7 +9,7 @@ import sharktank_like as stl
 from sharktank_like import ops
 from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.compiler import compile_bundle
-from sharktank_like.ops.cpu import attention as kernels
+from sharktank_like.ops.cpu import positions as kernels
 from tests.helpers import compiled, edited_copy, exported, random_tokens, validate
 
 
@@ -78,7 +78,9 @@ def plant(monkeypatch, op, emit, **options):
 
 def test_a_wrong_rotary_order_in_the_kernel_is_caught(llama, scheme, tmp_path, monkeypatch):
     plant(
-        monkeypatch, ops.rotary, lambda trace, x, batch, f: kernels.rotary(trace, x, batch, f[::-1])
+        monkeypatch,
+        ops.rotary,
+        lambda trace, x, batch, f, *rest: kernels.rotary(trace, x, batch, f[::-1], *rest),
     )
     report = validate(compiled(llama, tmp_path / "out", scheme, skip_prefill=True))
     assert (report.first_divergent_block, report.failures[0].result) == (0, "rotary_q")
