@@ -13,6 +13,8 @@ import safetensors.torch
 import torch
 import transformers
 
+import sharktank_like as stl
+from sharktank_like.models.nodes import slots_of
 from tests.helpers import randomize, write_tokenizer
 
 _COMMON = {
@@ -270,6 +272,19 @@ def write_with_model(name, folder, **changes):
     state = store({key: tensor.clone() for key, tensor in model.state_dict().items()})
     safetensors.torch.save_file(state, Path(folder, "model.safetensors"))
     return model
+
+
+def random_theta(nodes):
+    """Weights and biases for a layer or a decoder that belongs to no family."""
+    torch.manual_seed(0)
+    shapes = {name: slot.shape for name, slot in slots_of(nodes).items()}
+    return stl.Theta(
+        {
+            name: torch.randn(shape) / (shape[-1] ** 0.5 if shape[1:] else 1)
+            for name, shape in shapes.items()
+            if name.endswith(("weight", "bias"))
+        }
+    )
 
 
 def _make(model_type, options):

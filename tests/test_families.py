@@ -11,11 +11,13 @@ from transformers.models.falcon import modeling_falcon
 import sharktank_like as stl
 from sharktank_like.checkpoints.huggingface import translate_config
 from sharktank_like.checkpoints.renaming import rename
+from sharktank_like.models.families import FAMILIES
 from sharktank_like.runtime.calls import Call, Span
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_engine
 from tests.families import LOOKALIKES, VARIANTS, write, write_with_model
 from tests.helpers import FP8, edited_copy, error, random_tokens, reference_logits
+from tests.test_docs import ROOT, examples
 
 TOKENS = random_tokens(45)
 CHUNKS = (20, 28)  # then decode steps, across the end of a page
@@ -190,3 +192,10 @@ def test_stacked_experts_keep_their_codes_and_share_the_widest_input_scale(tmp_p
     assert leaves["blk.0.ffn_down_exps.weight"].planes["scale"].shape == (4, 72, 1)
     assert leaves["blk.0.ffn_down_exps.q_input"].scale == 4
     assert "each stack takes its largest" in caplog.text
+
+
+def test_the_example_of_a_new_family(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(FAMILIES, "phi3", None)  # so that the example's entry is taken out again
+    exec("\n".join(examples(ROOT / "docs/families.md")), {})
+    assert "blk.1.ffn_up.weight" in stl.load("tiny-phi3").root_theta

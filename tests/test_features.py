@@ -6,11 +6,12 @@ import torch
 import sharktank_like as stl
 from sharktank_like import ops
 from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture, Norm, Rotary
-from sharktank_like.models.nodes import slots_of
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.models.step import Step
 from sharktank_like.ops.attention import Temperature
+from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.runtime.validation.layer import run_layer
+from tests.families import random_theta
 
 WIDTH = 24
 BLOCKS = {
@@ -41,22 +42,30 @@ def seeded():
     torch.manual_seed(0)
 
 
-def random_theta(layer):
-    slots = slots_of(layer.nodes(WIDTH)).items()
-    return stl.Theta(
-        {
-            name: torch.randn(slot.shape) / slot.shape[-1] ** (0.5 if slot.shape[1:] else 0)
-            for name, slot in slots
-            if name.endswith(("weight", "bias"))
-        }
-    )
-
-
 @pytest.mark.parametrize("name", BLOCKS)
 def test_blocks(name):
     block = BLOCKS[name]
-    report = stl.validate_layer(block, random_theta(block), torch.randn(2, 100, WIDTH) + 1)
+    theta = random_theta(block.nodes(WIDTH))
+    report = stl.validate_layer(block, theta, torch.randn(2, 100, WIDTH) + 1)
     assert report.passed, report
+
+
+@pytest.mark.parametrize("reach", [{"window": 20}, {"chunk": 50}])
+def test_keys_that_are_out_of_reach_are_not_read(reach, tmp_path):
+    def layer(q, theta, step):
+        return ops.paged_attention(q, step.cache, step.batch, 0.3, **reach)
+
+    q, geometry = torch.randn(1, 1, 16), PageGeometry(1, 1, 8, 32)
+    batch = Batch(torch.tensor([69]), torch.tensor([70]), torch.tensor([[1, 2, 3]]))
+    cache = LayerCache(torch.randn(4, geometry.page_elements), geometry, 0)
+    keys, values = (part[1:].flatten(0, 2)[50:70].clone() for part in cache.keys_and_values())
+    expected = ((q.view(2, 8) @ keys.T * 0.3).softmax(-1) @ values).view(q.shape)
+    for part in cache.keys_and_values():
+        part[1], part[2, : 50 - 32] = torch.nan, torch.nan
+    arguments = {"x": q, **batch._asdict(), "cache": cache.pages}
+    compiled = run_layer(layer, stl.Theta({}), arguments, geometry, tmp_path, tmp_path)
+    torch.testing.assert_close(compiled.tap("result"), expected)
+    torch.testing.assert_close(layer(q, None, Step(batch, cache)), expected)
 
 
 def test_routing_prefers_the_first_of_equals(tmp_path):

@@ -27,6 +27,7 @@ from tests.helpers import CHAT_TEMPLATE, TEXT, error, random_tokens
 CORPUS = [TEXT, *Path(argparse.__file__).read_text(encoding="utf-8").splitlines()]
 SAMPLES = [
     TEXT,
+    "\nA line  \n",
     " One  space first,   then more\n\n\tand I'LL add 12345 ",
     "ﬁne cafe\u0301 🙂 世界<sep>a <sep> b",
     *CORPUS[300:400],
@@ -103,7 +104,7 @@ LIKE_LLAMA = {
     "options",
     [
         LIKE_LLAMA | {"user_defined_symbols": ["<sep>"]},
-        LIKE_LLAMA | {"add_dummy_prefix": False},
+        LIKE_LLAMA | {"add_dummy_prefix": False, "remove_extra_whitespaces": True},
         {"model_type": "bpe"},
         {"model_type": "unigram"},
     ],
@@ -115,6 +116,15 @@ def test_sentencepiece(options, tmp_path):
         assert ours.encode(text) == [theirs.bos_id(), *tokens], text
         if options.get("byte_fallback"):
             assert "".join(map(ours.continuation_decoder([]), tokens)) == theirs.decode(tokens)
+
+
+@pytest.mark.parametrize("settings", [{"legacy": False}, {"add_prefix_space": False}])
+def test_settings_for_the_leading_space(settings, tmp_path):
+    settings = settings | {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    write_pieces(tmp_path, settings, **LIKE_LLAMA)
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(tmp_path), read_tokenizer(tmp_path)
+    for text in ("the first</s>the second", " the space"):
+        assert ours.encode(text) == theirs.encode(text)
 
 
 def test_settings_rename_and_add_pieces(tmp_path):
@@ -180,8 +190,9 @@ def test_a_damaged_tokenizer_is_named(name, tmp_path):
 
 def test_an_unknown_way_of_splitting_words_is_not_guessed(pairs, tmp_path, caplog):
     shutil.copytree(pairs, write("bloom", tmp_path), dirs_exist_ok=True)
+    (tmp_path / "tokenizer.model").write_text("IQ== 0\nIg== 1\n")
     assert read_tokenizer(tmp_path) is None
-    assert "only token ids will work" in caplog.text
+    assert caplog.text.count("only token ids will work") == 2
 
 
 @pytest.mark.parametrize("has_newer_files", [False, True])

@@ -37,6 +37,7 @@ def translate_multimodal(config: Settings) -> Translation:
 
 def translate(config: Settings, prefix: str = "") -> Translation:
     config = config.with_defaults(**_DEFAULTS)
+    config.expect(is_causal=True)
     plain = llama.read_decoder(config)
     attentions, feed_forwards = _read_attentions(config, plain), _read_feed_forwards(config, plain)
     decoder = with_blocks(

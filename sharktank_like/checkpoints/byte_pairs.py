@@ -1,6 +1,7 @@
 """Byte-level BPE, from `vocab.json` with `merges.txt`, or from a tiktoken file."""
 
 import base64
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,12 @@ def read_merges(
         tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
     ]
     return _byte_level(models.BPE(ids, pairs), rule, has_space)
+
+
+def holds_ranks(path: Path) -> bool:
+    """Llama 3's tiktoken file has the name of a SentencePiece model."""
+    with path.open("rb") as file:
+        return re.match(rb"[\w+/=]+ 0\s", file.read(64)) is not None
 
 
 def read_ranks(path: Path, rule: Rule) -> Any:

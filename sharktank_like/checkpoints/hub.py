@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from sharktank_like.checkpoints.huggingface import translate_config
+from sharktank_like.checkpoints.quantized import SIDE_FILES, find_reader
 from sharktank_like.checkpoints.tokenizer_files import OLDER_FILES
 from sharktank_like.support.errors import InputError
 
@@ -18,6 +19,7 @@ _NEEDED_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    *SIDE_FILES,
 ]
 _STAND_INS = {
     "model*.safetensors": ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
@@ -39,6 +41,7 @@ def download(name: str) -> Path:
     try:
         config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
         translate_config(config.parent)  # refuse a model before downloading its weights
+        find_reader(config.parent)
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_NEEDED_FILES))
         for usual, older in _STAND_INS.items():
             if not any(folder.glob(usual)):

@@ -15,7 +15,9 @@ from sharktank_like.support.files import require_file
 _SPACE = "▁"
 
 
-def read_pieces(path: Path, added: Mapping[int, str]) -> tuple[Any, dict[str, str]]:
+def read_pieces(
+    path: Path, added: Mapping[int, str], settings: Mapping[str, Any]
+) -> tuple[Any, dict[str, str]]:
     """The tokenizer, and its `bos_token` and `eos_token`. `added` renames or appends pieces."""
     from sentencepiece import sentencepiece_model_pb2
 
@@ -51,23 +53,27 @@ def read_pieces(path: Path, added: Mapping[int, str]) -> tuple[Any, dict[str, st
         model = models.Unigram(pieces, trained.unk_id, trained.byte_fallback)
 
     backend = tokenizers.Tokenizer(model)
-    _set_spacing(backend, proto.normalizer_spec)
-    if symbols:  # these never join a neighbour
-        longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), "isolated")
+    _set_spacing(backend, proto.normalizer_spec, symbols, settings)
     backend.add_special_tokens([texts[n] for n in numbers_of(kinds.CONTROL, kinds.UNKNOWN)])
     ends = {"bos_token": trained.bos_id, "eos_token": trained.eos_id}
     return backend, {name: texts[number] for name, number in ends.items() if number in texts}
 
 
-def _set_spacing(backend: Any, spec: Any) -> None:
-    steps: list[Any] = (
-        [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-    )
+def _set_spacing(backend: Any, spec: Any, symbols: list[str], settings: Mapping[str, Any]) -> None:
+    has_prefix = spec.add_dummy_prefix and settings.get("add_prefix_space") is not False
+    steps, splits = list[Any](), list[Any]()
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
-        steps += [normalizers.Replace(Regex(" +"), " "), normalizers.Strip()]
-    if spec.add_dummy_prefix:
+        steps.append(normalizers.Replace(Regex(r"\A +| +(?= |\z)"), ""))
+    if has_prefix and settings.get("legacy") is False:  # then no space follows a special token
+        splits.append(pre_tokenizers.Metaspace(_SPACE, "first", split=False))
+    elif has_prefix:
         steps.append(normalizers.Prepend(_SPACE))
+    if symbols:  # these never join a neighbour
+        longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+        splits.append(pre_tokenizers.Split(Regex(longest_first), "isolated"))
     backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
     undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*undo, decoders.Strip(" ", int(spec.add_dummy_prefix))])
+    backend.decoder = decoders.Sequence([*undo, decoders.Strip(" ", int(has_prefix))])

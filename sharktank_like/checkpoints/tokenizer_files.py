@@ -54,8 +54,8 @@ def _convert(folder: Path) -> Any:
     added = _added_tokens(folder, settings)
     names = {number: token.content for number, token in added.items()}
     ends = {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT}
-    if (folder / _PIECES).exists():
-        backend, ends = sentencepiece_files.read_pieces(folder / _PIECES, names)
+    if (folder / _PIECES).exists() and not byte_pairs.holds_ranks(folder / _PIECES):
+        backend, ends = sentencepiece_files.read_pieces(folder / _PIECES, names, settings)
         settings = {"add_bos_token": "bos_token" in ends} | settings
     elif (folder / _RANKS).exists():
         backend = byte_pairs.read_ranks(folder / _RANKS, byte_pairs.QWEN)
@@ -67,10 +67,13 @@ def _convert(folder: Path) -> Any:
         if backend.token_to_id(_END_OF_TEXT) is not None:
             backend.add_special_tokens([_END_OF_TEXT])
     else:
-        for path in (*folder.glob(_VOCABULARY), *folder.glob("*.tiktoken")):
+        for path in (*folder.glob(_PIECES), *folder.glob(_VOCABULARY), *folder.glob("*.tiktoken")):
             notice(f"how text is split for {path} is unknown, so only token ids will work")
         return None
     backend.add_tokens([added[number] for number in sorted(added)])
+    for number, text in names.items():
+        if backend.token_to_id(text) != number:
+            raise InputError(f"the tokenizer in {folder} cannot give {text!r} the id {number}")
     _add_ends(backend, ends, settings)
     return backend
 
