@@ -79,6 +79,12 @@ def test_messages_go_through_the_chat_template(read, reference):
     assert read(lines([{"messages": CHAT}, {"messages": in_parts}])) == [expected, expected]
 
 
+def test_a_template_that_tells_the_time_gives_the_same_tokens(read, model, reference):
+    dated = replace(model.tokenizer, chat_template="\nToday: {{ strftime_now('%f') }}")
+    got = read(lines([{"messages": CHAT}]), model=replace(model, tokenizer=dated))
+    assert got == [reference.encode("\nToday: 1 Jan 2025")]
+
+
 def test_token_ids_need_no_tokenizer(read, model):
     bare = replace(model, tokenizer=None)
     assert read('{"input_ids": [5, 6, 7]}', model=bare, length=2) == [[5, 6]]

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 _CHARACTERS_PER_TOKEN = 8
+_FIXED_DATE = "{% macro strftime_now(pattern) %}1 Jan 2025{% endmacro %}"
 
 
 def read_samples(model: Model, options: QuantizeOptions) -> list[list[int]]:
@@ -30,6 +32,7 @@ def read_samples(model: Model, options: QuantizeOptions) -> list[list[int]]:
         raise InputError(f"--calibration-length {length} is past the model's context of {context}")
     text = read_text(path)
     if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text):
+        model = _undated(model)
         encoded = (_encode_record(model, record, where) for where, record in _records(text, path))
         samples = [tokens[:length] for tokens in itertools.islice(filter(None, encoded), count)]
     else:
@@ -64,6 +67,14 @@ def _windows(tokenizer: Tokenizer, text: str, count: int, length: int) -> list[l
         characters *= 2
     starts = range(0, len(tokens), step)[:count]
     return [opening + tokens[start : start + step] for start in starts]
+
+
+def _undated(model: Model) -> Model:
+    """Some chat templates tell today's date, which would change the result from day to day."""
+    if model.tokenizer is None or model.tokenizer.chat_template is None:
+        return model
+    template = _FIXED_DATE + "\n" + model.tokenizer.chat_template  # Jinja drops that line break
+    return replace(model, tokenizer=replace(model.tokenizer, chat_template=template))
 
 
 def _records(text: str, path: Path) -> Iterator[tuple[str, object]]:
