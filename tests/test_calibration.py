@@ -263,7 +263,7 @@ def test_the_command_ends_with_a_report(command, llama, tmp_path):
     assert (record["bytes_before"], record["bytes_after"]) == (source.nbytes, saved.nbytes)
 
 
-def test_a_bundle_keeps_its_calibrated_dataset(command, llama, tmp_path):
+def test_a_bundle_keeps_its_calibrated_dataset(command, llama, tmp_path, caplog):
     samples = write_samples(tmp_path)
     expected = stl.quantize(llama, "gptq", **samples).fingerprint()
     flags = ["--scheme", "gptq", "--calibration", samples["calibration"]]
@@ -271,6 +271,8 @@ def test_a_bundle_keeps_its_calibrated_dataset(command, llama, tmp_path):
     samples["calibration"].unlink()
     assert stl.load(tmp_path / "out" / "dataset.irpa").fingerprint() == expected
     assert find_reference(Bundle(tmp_path / "out"), None).to_dataset().fingerprint() == expected
+    find_reference(Bundle(tmp_path / "out"), llama)
+    assert "is not the bundle's own dataset.irpa" in caplog.text
 
 
 @pytest.mark.slow

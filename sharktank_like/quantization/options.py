@@ -44,6 +44,10 @@ class QuantizeOptions:
         return [(pattern, name) for pattern, _, name in parts]
 
     @property
+    def rounds_layers(self) -> bool:
+        return bool(self._in_use())
+
+    @property
     def needs_calibration(self) -> bool:
         return self.quantize_kv is not None or any(s.needs_calibration for s in self._in_use())
 
@@ -85,7 +89,7 @@ class QuantizeOptions:
 
     def _check_combination(self) -> None:
         schemes = self._in_use()
-        if not schemes and (self.exclude or self.quantize_head or self.override):
+        if not self.rounds_layers and (self.exclude or self.quantize_head or self.override):
             raise InputError(
                 "--exclude, --override and --quantize-head need a --scheme: with 'none', which is "
                 "the default for export and for a quantized source, no layer is quantized"

@@ -15,7 +15,12 @@ def find_reference(bundle: Bundle, source: Source | None) -> Model:
     origin = bundle.manifest.origin
     if source is not None:
         dataset = load(source)
-        if origin.quantization.scheme == "none" or is_quantized(dataset.root_theta):
+        if origin.source is None and dataset.fingerprint() != origin.fingerprint:
+            notice(
+                f"the reference is taken as it is, and is not the bundle's own {DATASET}; "
+                "calibration is never done again"
+            )
+        if not origin.quantization.rounds_layers or is_quantized(dataset.root_theta):
             return Model.of(dataset)
         notice(f"the reference is quantized with {origin.quantization.scheme}, as the bundle was")
         return Model.of(apply_scheme(dataset, origin.quantization))
