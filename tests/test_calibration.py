@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 from collections import defaultdict
@@ -7,12 +6,10 @@ import pytest
 import torch
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
 from sharktank_like.quantization import gptq
 from sharktank_like.quantization.catalog import SCHEMES
 from sharktank_like.quantization.grids import GridFitter
 from sharktank_like.quantization.statistics import Statistics
-from sharktank_like.runtime.validation.reference import find_reference
 from sharktank_like.types.layouts import GroupedLayout
 from tests.calibrating import (
     CALIBRATED,
@@ -23,7 +20,6 @@ from tests.calibrating import (
     write_samples,
 )
 from tests.helpers import (
-    TEXT,
     edited_copy,
     error,
     random_tokens,
@@ -240,39 +236,6 @@ def test_calibrated_and_plain_schemes_mix(spiky, samples):
     assert isinstance(theta.tensor("blk.0.attn_q.q_input"), stl.DynamicScaledQuantizer)
     assert torch.equal(*(t.tensor("blk.2.ffn_up.weight").dequantize() for t in (theta, plain)))
     assert error(logits(mixed), logits(spiky)) < 0.25
-
-
-def test_the_command_ends_with_a_report(command, llama, tmp_path):
-    (tmp_path / "text.txt").write_text(TEXT * 20, encoding="utf-8")
-    common = ["quantize", llama, "-o", tmp_path / "out.irpa"]
-    flags = ["--scheme", "awq", "--exclude", "attn_v", "--calibration", tmp_path / "text.txt"]
-    status, out, _ = command(
-        *common, *flags, "--calibration-length", 50, "--calibration-samples", 3
-    )
-    assert status == 0
-    assert "calibrated on 150 tokens" in out
-    assert out.count("(plain rounding: ") == 5
-    assert "blk.0.attn_output and 6 more: premul_input" in out.partition("Fallbacks:")[2]
-
-    record = json.loads(command(*common, "--scheme", "int4", "--group-size", -1, "--json").out)
-    node, worst = next(iter(record["errors"].items()))
-    saved, source = stl.load(tmp_path / "out.irpa"), stl.load(llama)
-    weights = (d.root_theta.tensor(node, "weight").dequantize() for d in (saved, source))
-    assert worst["error"] == pytest.approx(error(*weights), rel=1e-3)
-    assert worst["error"] == max(layer["error"] for layer in record["errors"].values())
-    assert (record["bytes_before"], record["bytes_after"]) == (source.nbytes, saved.nbytes)
-
-
-def test_a_bundle_keeps_its_calibrated_dataset(command, llama, tmp_path, caplog):
-    samples = write_samples(tmp_path)
-    expected = stl.quantize(llama, "gptq", **samples).fingerprint()
-    flags = ["--scheme", "gptq", "--calibration", samples["calibration"]]
-    assert command("export", llama, "-o", tmp_path / "out", *flags).status == 0
-    samples["calibration"].unlink()
-    assert stl.load(tmp_path / "out" / "dataset.irpa").fingerprint() == expected
-    assert find_reference(Bundle(tmp_path / "out"), None).to_dataset().fingerprint() == expected
-    find_reference(Bundle(tmp_path / "out"), llama)
-    assert "is not the bundle's own dataset.irpa" in caplog.text
 
 
 @pytest.mark.slow

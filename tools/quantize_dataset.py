@@ -1,9 +1,10 @@
-"""Quantize a model, and save it as one .irpa dataset."""
+"""Quantize a model, and save it as one .irpa dataset or as a compressed-tensors folder."""
 
 import argparse
+from pathlib import Path
 
 from sharktank_like.quantization.options import QuantizeOptions
-from sharktank_like.support.files import refuse_overwriting
+from sharktank_like.support.files import refuse_overwriting, replacing
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, show
 from sharktank_like.tools._quantization import add_quantization
@@ -12,23 +13,39 @@ from sharktank_like.tools._quantization import add_quantization
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=arguments.SOURCE_HELP)
     parser.add_argument(
-        "-o", "--output", metavar="FILE.irpa", required=True, help="the dataset to write"
+        "-o", "--output", metavar="PATH", required=True, help="the .irpa file, or folder, to write"
+    )
+    parser.add_argument(
+        "--format",
+        choices=("irpa", "compressed-tensors"),
+        default="irpa",
+        help="a dataset (the default), or a Hugging Face folder that other tools read",
     )
     add_quantization(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    from sharktank_like.checkpoints import compressed_folder
     from sharktank_like.checkpoints.sources import load
     from sharktank_like.quantization.report import QuantizationReport
     from sharktank_like.quantization.schemes import apply_scheme, with_default_scheme
 
-    refuse_overwriting(args.source, args.output)
     options = QuantizeOptions(**arguments.given(args, QuantizeOptions))
+    for path in filter(None, (args.source, options.calibration)):
+        refuse_overwriting(path, args.output)
     dataset = load(args.source)
-    options = with_default_scheme(options, dataset)
-    report = QuantizationReport()
-    apply_scheme(dataset, options, report).save(args.output)
-    report.measure_weights(load(args.output).root_theta)
+    options, report = with_default_scheme(options, dataset), QuantizationReport()
+    # Either way, an output that cannot be written is refused before a long calibration.
+    if args.format == "irpa":
+        with replacing(Path(args.output)) as temporary:
+            temporary.touch()
+            apply_scheme(dataset, options, report).save(temporary)
+        quantized = load(Path(args.output).absolute())
+    else:
+        compressed_folder.check_destination(args.output)
+        quantized = apply_scheme(dataset, options, report)
+        compressed_folder.write_compressed_tensors(quantized, args.output)
+    report.measure_weights(quantized.root_theta)
     record = {"dataset": args.output, "scheme": options.scheme, **report.to_json()}
     show(args, record, f"Wrote {args.output} with the scheme {options.scheme}: {report}")
 
