@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sharktank_like as stl
-from benchmarks.write_gguf import write_gguf
+from benchmarks.write_gguf import finish, write_gguf
 from sharktank_like.checkpoints.gguf_blocks import BLOCK_TYPES
 from sharktank_like.checkpoints.gguf_files import read_parts
 from tests.helpers import error, random_tokens, reference_model, write_llama
@@ -14,10 +14,7 @@ from tests.quantized import SMALL_LLAMA, random_blocks
 def read_back(path, kind, data):
     writer = gguf.GGUFWriter(path, "test")
     writer.add_tensor("weight", data, raw_dtype=gguf.GGMLQuantizationType[kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return read_parts(path)[1]["weight"]
 
 

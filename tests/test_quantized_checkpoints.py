@@ -9,6 +9,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import sharktank_like as stl
 from sharktank_like import ops
+from tests import families
 from tests.helpers import FP8, edited_copy, error, random_tokens, reference_model, write_llama
 from tests.quantized import FIXTURES, PROBE, SMALL_LLAMA, assert_same_weights, with_linears
 
@@ -272,3 +273,35 @@ def test_codes_without_a_config_are_refused(tmp_path):
     folder = edited_copy(FIXTURES / "quark", tmp_path / "bare", {"quantization_config": None})
     with pytest.raises(stl.InputError, match="is not part of this model"):
         stl.load(folder)
+
+
+def test_the_zero_biases_of_older_gptq_files_are_no_leftovers(tmp_path):
+    def zero_the_biases(state):
+        state |= {name: tensor * 0 for name, tensor in state.items() if name.endswith(".bias")}
+
+    unbiased = {"attention_bias": False, "mlp_bias": False}
+    folder = edited_copy(FIXTURES / "gptq_4", tmp_path / "zeros", unbiased, zero_the_biases)
+    assert stl.load(folder).root_theta("blk.0.attn_k").keys == ["weight"]
+    with pytest.raises(stl.InputError, match=r"proj\.bias is not part of this model"):
+        stl.load(edited_copy(FIXTURES / "gptq_4", tmp_path / "others", unbiased))
+
+
+@torch.no_grad()
+def test_fbgemm_scales_llama_4s_experts_along_their_outputs(tmp_path):
+    # With square matrices, only the values can show a scale on the wrong axis.
+    model = families.write_with_model("llama4_text", tmp_path / "hf", intermediate_size=72)
+
+    def round_experts(state):
+        for name in [name for name in state if ".experts." in name]:
+            scale = state[name].abs().amax(1, keepdim=True) / 448
+            state[name] = (state[name] / scale).to(FP8)
+            model.get_parameter(name)[:] = state[name].float() * scale
+            state[f"{name}_scale"] = scale.mT.contiguous() if "down" in name else scale
+
+    config = {"quantization_config": {"quant_method": "fbgemm_fp8"}}
+    dataset = stl.load(edited_copy(tmp_path / "hf", tmp_path / "fp8", config, round_experts))
+    assert dataset.root_theta.tensor("blk.1.ffn_up_exps.q_input").amax_bound == 1200
+    assert dataset.root_theta.tensor("blk.1.ffn_down_exps.weight").dtype == FP8
+    dataset.transform(lambda leaf: None if leaf.name.endswith("q_input") else leaf)
+    tokens = random_tokens(24)
+    assert error(stl.LLM(dataset).logits(tokens), model(torch.tensor([tokens])).logits[0]) < 1e-4

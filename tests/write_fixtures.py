@@ -17,7 +17,7 @@ import gguf
 import safetensors.torch
 import torch
 
-from benchmarks.write_gguf import write_gguf
+from benchmarks.write_gguf import finish, write_gguf
 from tests.helpers import random_tokens, reference_model, write_llama
 from tests.quantized import FIXTURES, PROBE, SMALL_LLAMA, random_blocks
 
@@ -172,10 +172,7 @@ def write_sharktank(folder):
             stored, blocks = gguf.GGMLQuantizationType[kind], random_blocks(kind, (3, 512))
             writer.add_tensor(kind, blocks, raw_dtype=stored)
             decoded[kind] = torch.from_numpy(gguf.dequantize(blocks, stored))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        finish(writer)
         gguf_interop.load_file(Path(scratch, "blocks.gguf")).save(folder / "blocks.irpa")
     return decoded
 

@@ -1,79 +1,94 @@
 """Makes a Dataset of a GGUF model."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from sharktank_like.checkpoints.gguf_families import (
+    ARCHITECTURES,
+    SECOND_NORM,
+    with_rotary_factors,
+)
 from sharktank_like.checkpoints.gguf_files import read_parts
 from sharktank_like.checkpoints.gguf_tokenizer import read_tokenizer
+from sharktank_like.checkpoints.renaming import rename
+from sharktank_like.checkpoints.written_names import pattern_of
 from sharktank_like.models.decoder import Decoder, Model
-from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
-from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Rotary
-from sharktank_like.models.nodes import checked
+from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.translation import (
+    Module,
+    Place,
+    Translation,
+    fused_attention,
+    paired_rotary,
+)
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dataset import Dataset
-from sharktank_like.types.tensors import InferenceTensor
-from sharktank_like.types.theta import Theta
+from sharktank_like.types.tensors import InferenceTensor, Leaf
 
 _END_TOKEN_KEYS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
+_HARMLESS = ("rope.scaling.finetuned", "tensor_data_layout")
 
 
 def read_gguf(path: Path) -> Dataset:
-    metadata, tensors = read_parts(path)
-    prefix = Settings(metadata, str(path)).choice("general.architecture", {"llama": "llama."})
+    return read_model(*read_parts(path), path)
+
+
+def read_model(
+    metadata: Mapping[str, Any],
+    stored: Mapping[str, Leaf],
+    path: Path,
+    is_paired: bool | None = None,
+) -> Dataset:
+    """`is_paired` overrides the rotary order that the architecture has in GGUF files."""
+    architecture = Settings(metadata, str(path)).choice("general.architecture", ARCHITECTURES)
+    prefix, leaves = metadata["general.architecture"] + ".", dict(stored)
     options = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
-    decoder = _read_decoder(Settings(options, str(path), prefix), tensors)
-    theta = checked(Theta(tensors), decoder.nodes())
+    config, table = Settings(options, str(path), prefix), leaves.get("token_embd.weight")
+    if not isinstance(table, InferenceTensor) or not table.shape:
+        raise InputError(f"token_embd.weight is missing from {path}")
+    decoder = architecture.read(config, table.shape[0], leaves)
+    config.refuse_unread(*_HARMLESS)
+    if isinstance(factors := leaves.pop("rope_freqs.weight", None), InferenceTensor):
+        decoder = with_rotary_factors(decoder, factors.dequantize().flatten())
 
-    def split_rotary_halves(tensor: InferenceTensor) -> InferenceTensor:
-        if tensor.name.split(".")[-2] not in ("attn_q", "attn_k"):
-            return tensor
-        return _pairs_to_halves(tensor, decoder.blocks[0].attention.head_dim)
-
+    names = _find_names(decoder, leaves, architecture.is_paired if is_paired is None else is_paired)
+    ones = torch.ones(decoder.blocks[0].attention.head_dim)
+    unweighted = ("blk.{}.attn_q_norm", "blk.{}.attn_k_norm") if prefix == "llama4." else ()
+    translation = Translation(
+        decoder,
+        names,
+        _find_biased(names, leaves),
+        tied="output.weight" not in leaves,
+        constants=dict.fromkeys(unweighted, ones),
+    )
+    theta = rename(leaves, translation, f"the weights in {path} do not fit its metadata")
     end_tokens = tuple(dict.fromkeys(metadata[key] for key in _END_TOKEN_KEYS if key in metadata))
-    theta = theta.transform(split_rotary_halves)
     return Model(decoder, theta, read_tokenizer(metadata), end_tokens).to_dataset()
 
 
-def _read_decoder(config: Settings, tensors: dict[str, InferenceTensor]) -> Decoder:
-    width, heads = config.size("embedding_length"), config.size("attention.head_count")
-    head_dim = config.size("attention.key_length", width // heads)
-    supported: dict[str, Any] = {
-        "attention.value_length": head_dim,
-        "attention.causal": True,
-        "rope.dimension_count": head_dim,
-        "expert_count": 0,
-        "expert_used_count": 0,
+def _find_names(decoder: Decoder, stored: Collection[str], is_paired: bool) -> dict[str, Place]:
+    """Our names are GGUF's, but for a few."""
+    names: dict[str, Place] = {node: node for node in map(pattern_of, decoder.nodes())}
+    attention = decoder.blocks[0].attention
+    if is_paired and attention.rotary is not None:
+        names |= paired_rotary("blk.{}.attn_q", "blk.{}.attn_k", attention)
+    elif "blk.0.attn_qkv.weight" in stored:
+        names |= fused_attention("blk.{}.attn_qkv", attention)
+    if SECOND_NORM in stored:
+        names |= {"blk.{}.attn_norm": "blk.{}.attn_norm_2", "blk.{}.ffn_norm": "blk.{}.attn_norm"}
+    for node in [node for node in names if node.endswith("_exps")]:
+        names[node] = (Module(node), Module(node.replace("_exps", ".{expert}")))  # as in 2023
+    return names
+
+
+def _find_biased(names: Mapping[str, Place], stored: Collection[str]) -> set[str]:
+    """The metadata does not tell. What one block has, all must have."""
+    found = {pattern_of(name).removesuffix(".bias") for name in stored if name.endswith(".bias")}
+    return {
+        node
+        for node, place in names.items()
+        if (place.name if isinstance(place, Module) else place) in found
     }
-    config.expect(**supported)
-    rotary = _read_rotary(config, head_dim, tensors.pop("rope_freqs.weight", None))
-    attention = Attention(heads, config.size("attention.head_count_kv", heads), head_dim, rotary)
-    norm = Norm(config.number("attention.layer_norm_rms_epsilon"))
-    block = Block(attention, FeedForward(config.size("feed_forward_length")), norm)
-    if "token_embd.weight" not in tensors:
-        raise InputError("token_embd.weight is missing")
-    decoder = Decoder(
-        config.size("vocab_size", tensors["token_embd.weight"].shape[0]),
-        width,
-        config.size("context_length"),
-        (block,) * config.size("block_count", most=MOST_BLOCKS),
-        norm,
-    )
-    config.refuse_unread("rope.scaling.original_context_length", "rope.scaling.finetuned")
-    return decoder
-
-
-def _read_rotary(config: Settings, head_dim: int, factors: InferenceTensor | None) -> Rotary:
-    is_scaled = config.choice("rope.scaling.type", {"none": False, "linear": True}, "linear")
-    linear = config.number("rope.scaling.factor", config.number("rope.scale_linear", 1))
-    divisors = torch.ones(head_dim // 2) if factors is None else factors.dequantize().flatten()
-    divisors = divisors * (linear if is_scaled else 1)
-    base = config.number("rope.freq_base", 10000)
-    return Rotary(base, None if (divisors == 1).all() else tuple(divisors.tolist()))
-
-
-def _pairs_to_halves(tensor: InferenceTensor, head_dim: int) -> InferenceTensor:
-    """GGUF keeps channels that turn together side by side; we keep them half a head apart."""
-    order = torch.arange(tensor.shape[0]).view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
-    return tensor.take_rows(order)

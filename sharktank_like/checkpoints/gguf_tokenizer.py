@@ -7,6 +7,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from sharktank_like.checkpoints.byte_pairs import GPT2, QWEN, merges_of
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import Tokenizer
@@ -15,22 +16,29 @@ _PREFIX = "tokenizer.ggml."
 _SPACE = "▁"
 
 # A file holds only the name of the rule that splits text into words.
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+LLAMA3_WORDS = QWEN.words.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_SIGNS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3_RULES = ("llama-bpe", "llama3", "llama-v3")
+_QWEN_RULES = ("qwen2", "deepseek-r1-qwen")
+_WHOLE_WORDS_FIRST = (*_LLAMA3_RULES, "tekken")
 _SPLITS = {
-    "gpt-2": [_GPT2_WORDS],
-    "smollm": [r"\p{N}", _GPT2_WORDS],
-    **{rule: [_LLAMA3_WORDS] for rule in _LLAMA3_RULES},
+    "default": [r"[\p{P}$+<=>^~|]+", GPT2.words, r"\p{N}+", "[0-9]{3}"],
+    "gpt-2": [GPT2.words],
+    "smollm": [r"\p{N}", GPT2.words],
+    "falcon": [r"[\p{P}$+<=>^~|`]+", GPT2.words, "[0-9]{3}"],
+    "bloom": [r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"],
+    "tekken": [rf"{_CASED_WORD}|\p{{N}}|{_SIGNS_AND_SPACES}"],
+    "llama4": [rf"{_CASED_WORD}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"],
+    **{rule: [LLAMA3_WORDS] for rule in _LLAMA3_RULES},
+    **{rule: [QWEN.words] for rule in _QWEN_RULES},
 }
 
 
 def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
     fields = {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
-    kind, rule = fields.get("model"), fields.get("pre")
+    kind, rule = fields.get("model"), fields.setdefault("pre", "default")
     if kind in (None, "none", "no_vocab"):
         return None
     if kind != "llama" and not (kind == "gpt2" and rule in _SPLITS):
@@ -38,6 +46,8 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
             f"the tokenizer {kind!r} with the rule {rule!r} is unknown; only token ids will work"
         )
         return None
+    if kind == "gpt2" and rule == "default":
+        notice("the GGUF names no rule for splitting text, so it is split as llama.cpp guesses")
     try:
         backend = _sentencepiece(fields) if kind == "llama" else _byte_level(fields)
         special = _add_special_tokens(backend, fields)
@@ -48,8 +58,12 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
 
 def _byte_level(fields: Mapping[str, Any]) -> Any:
     merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
-    model = models.BPE(_ids(fields["tokens"]), merges, ignore_merges=fields["pre"] in _LLAMA3_RULES)
+    model = models.BPE(
+        _ids(fields["tokens"]), merges, ignore_merges=fields["pre"] in _WHOLE_WORDS_FIRST
+    )
     backend = tokenizers.Tokenizer(model)
+    if fields["pre"] in _QWEN_RULES:
+        backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(split), "isolated") for split in _SPLITS[fields["pre"]]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -61,12 +75,7 @@ def _sentencepiece(fields: Mapping[str, Any]) -> Any:
     """SentencePiece joins the pair whose result scores highest, which is BPE in that order."""
     tokens, scores = fields["tokens"], fields["scores"]
     ids = _ids(tokens)
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ids, key=lambda token: -scores[ids[token]])
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
+    merges = merges_of(sorted(ids, key=lambda token: -scores[ids[token]]))
     unknown = tokens[fields.get("unknown_token_id", 0)]
     model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
@@ -90,7 +99,7 @@ def _add_special_tokens(backend: Any, fields: Mapping[str, Any]) -> dict[str, st
     ids = {
         name: fields[f"{name}_id"] for name in ("bos_token", "eos_token") if f"{name}_id" in fields
     }
-    bos_by_default = fields["model"] == "llama" or fields["pre"] in _LLAMA3_RULES
+    bos_by_default = fields["model"] == "llama" or fields["pre"] in _WHOLE_WORDS_FIRST
     before = ["bos_token"] * (fields.get("add_bos_token", bos_by_default) and "bos_token" in ids)
     after = ["eos_token"] * (fields.get("add_eos_token", False) and "eos_token" in ids)
     backend.post_processor = processors.TemplateProcessing(

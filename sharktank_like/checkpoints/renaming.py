@@ -12,6 +12,7 @@ from sharktank_like.models.families.translation import Module, Place, Rows, Tran
 from sharktank_like.models.nodes import ExpertsNode, Node, Slot, find_problems, guarded
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.reporting import notice
+from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import StaticScaledQuantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor, stack
@@ -87,7 +88,8 @@ class _Importer:
     def _add_leaf(self, name: str, slot: Slot, module: Module, theirs: list[str]) -> None:
         absent = [each for each in theirs if each not in self.stored]
         self.used.update(theirs)
-        self.labels[name] = f"{(absent or theirs)[0]} ({name})"
+        first = (absent or theirs)[0]
+        self.labels[name] = name if first == name else f"{first} ({name})"
         self.slots[name] = replace(slot, required=slot.required or 0 < len(absent) < len(theirs))
         if absent:
             return
@@ -178,7 +180,7 @@ def _leftovers(
 ) -> Iterator[str]:
     by_reason = defaultdict(list)
     for name in stored:
-        if name in used or name.endswith(_RECOMPUTED_BUFFERS):
+        if name in used or name.endswith(_RECOMPUTED_BUFFERS) or _is_idle_bias(name, stored):
             continue
         reason = next((why for pattern, why in skipped.items() if fnmatchcase(name, pattern)), None)
         if reason is None:
@@ -187,3 +189,10 @@ def _leftovers(
             by_reason[reason].append(name)
     for reason, names in by_reason.items():
         notice(f"{len(names)} tensors are not used, such as {names[0]}: {reason}")
+
+
+def _is_idle_bias(name: str, stored: Mapping[str, Leaf]) -> bool:
+    """AutoGPTQ gives every layer that it quantizes a bias, of zeros if the model has none."""
+    bias, weight = stored[name], stored.get(name.removesuffix("bias") + "weight")
+    is_added = isinstance(weight, PlanarQuantizedTensor) and name.endswith(".bias")
+    return is_added and isinstance(bias, PrimitiveTensor) and not bias.as_torch().any()

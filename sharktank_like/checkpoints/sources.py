@@ -7,30 +7,62 @@ from sharktank_like.checkpoints.huggingface import read_folder
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
-from sharktank_like.types.dataset import Dataset
+from sharktank_like.types.dataset import INDEX_ENTRY, Dataset
 
 Source = Dataset | PathLike
 
+_TORCH_MAGICS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # since torch 1.6, and before
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+_META_WEIGHTS = "consolidated.00.pth"
 
-def load(source: Source) -> Dataset:
-    """Opens a hub name, a Hugging Face folder, or a `.gguf` or `.irpa` file.
 
+def load(source: Source, *, config: PathLike | None = None) -> Dataset:
+    """Opens a hub name, a Hugging Face folder, or a `.gguf`, `.irpa` or torch file.
+
+    `config` is for a torch file with no `config.json` or `params.json` beside it.
     Tensors are memory-mapped, and read only when something needs their values.
     """
+    if not isinstance(source, Dataset) and (weights := _torch_file(Path(source).expanduser())):
+        from sharktank_like.checkpoints.state_dicts import read_state_dict
+
+        return read_state_dict(weights, None if config is None else Path(config).expanduser())
+    if config is not None:
+        name = "a Dataset" if isinstance(source, Dataset) else source
+        raise InputError(f"--config is only for a torch file of weights, which {name} is not")
     if isinstance(source, Dataset):
         return source
     path = Path(source).expanduser()
     if path.is_dir():
         return read_folder(path)
-    if not path.exists() and isinstance(source, str) and hub.could_be_name(source):
-        return read_folder(hub.download(source))
-    magic = irpa.map_file(path)[:4].tobytes()
+    is_name = isinstance(source, str) and hub.could_be_name(source)
+    if is_name and not path.exists() and path.suffix not in _TORCH_SUFFIXES:
+        return read_folder(hub.download(str(source)))
+    return _read_file(path)
+
+
+def _torch_file(path: Path) -> Path | None:
+    if path.is_dir() and not (path / "config.json").exists():
+        path = path / _META_WEIGHTS
+    return path if path.is_file() and _magic(path) in _TORCH_MAGICS else None
+
+
+def _read_file(path: Path) -> Dataset:
+    magic = _magic(path)
     if magic == irpa.MAGIC:
-        return Dataset.load(path)
+        entries = irpa.read(path)
+        if INDEX_ENTRY in entries:
+            return Dataset.load(path)
+        from sharktank_like.checkpoints.sharktank_files import read_sharktank
+
+        return read_sharktank(path, entries)
     if magic == b"GGUF":
         from sharktank_like.checkpoints.gguf_model import read_gguf
 
         return read_gguf(path)
     if path.suffix in (".safetensors", ".json"):
         raise InputError(f"{path} is only part of a checkpoint; give its folder, {path.parent}")
-    raise InputError(f"{path} is neither a GGUF file nor an .irpa dataset")
+    raise InputError(f"{path} is neither a GGUF file nor an .irpa dataset or a torch file")
+
+
+def _magic(path: Path) -> bytes:
+    return irpa.map_file(path)[:4].tobytes()

@@ -43,7 +43,10 @@ class Dataset:
         """Opens a file that `save` wrote. Tensors are memory-mapped."""
         entries = irpa.read(Path(path))
         if INDEX_ENTRY not in entries:
-            raise InputError(f"{path} is a parameter archive, but not a sharktank-like dataset")
+            raise InputError(
+                f"{path} is a parameter archive, but not a sharktank-like dataset; "
+                "sharktank_like.load opens sharktank's own as well"
+            )
         index = parse_json_object(entries[INDEX_ENTRY].read().tobytes(), f"the index of {path}")
         if index.get("format_version") != FORMAT_VERSION:
             raise InputError(

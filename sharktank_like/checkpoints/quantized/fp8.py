@@ -13,6 +13,7 @@ from sharktank_like.checkpoints.quantized.scales import (
     COARSER_INPUTS,
     FP8,
     FP8_TYPES,
+    PER_ROW,
     drop_zero_point,
     read_cache_scales,
     scaled_weight,
@@ -20,6 +21,7 @@ from sharktank_like.checkpoints.quantized.scales import (
     take_scale,
 )
 from sharktank_like.models.families.settings import Settings
+from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Shape
 from sharktank_like.types.quantizers import DynamicScaledQuantizer, encode
 
@@ -40,6 +42,9 @@ def fbgemm(config: Settings) -> Reader:
         if _read_weight(module):
             module.leaves.pop("input_scale_ub", None)  # a buffer that repeats the config's bound
             module.leaves["q_input"] = inputs
+        for key in ("gate_up_proj", "down_proj"):
+            if f"{key}_scale" in module or module.holds(key, FP8_TYPES):
+                module.leaves |= {key: _take_experts(module, key), f"{key}.q_input": inputs}
 
     return read
 
@@ -137,3 +142,11 @@ def _round_fake_weight(module: Module, dtype: torch.dtype) -> None:
     scale = take_scale(module, "weight_scale", floats.shape)
     codes = floats.map(lambda data: encode(data, scale.load().float(), dtype), dtype=dtype)
     module.leaves["weight"] = scaled_weight(codes, scale)
+
+
+def _take_experts(module: Module, key: str) -> PlanarQuantizedTensor:
+    """Llama 4 stores them as [experts, in, out]. The scales are per output, on either axis."""
+    stored = module.take(key, FP8_TYPES, (None, None, None))
+    count, inputs, outputs = stored.shape
+    scale = take_scale(module, f"{key}_scale", (count, outputs, inputs), (1, *PER_ROW))
+    return scaled_weight(stored.map(lambda data: data.mT, (count, outputs, inputs)), scale, PER_ROW)
