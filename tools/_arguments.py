@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.export.options import ExportOptions
-from sharktank_like.support.files import read_text
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import read_text, refuse_overwriting
 from sharktank_like.tools._command import add_switch
 
-SOURCE_HELP = "a hub name, a Hugging Face folder, or a .gguf or .irpa file"
+SOURCE_HELP = "a hub name, a Hugging Face folder, or a .gguf, .irpa or torch file"
 MODEL_HELP = f"a bundle, or {SOURCE_HELP}"
 
 
@@ -30,6 +31,28 @@ def given(args: argparse.Namespace, *records: Any) -> dict[str, Any]:
     """The arguments that are fields of these options records, leaving out those not given."""
     names = (field.name for record in records for field in fields(record))
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="the config.json or params.json of a torch file that has none beside it",
+    )
+
+
+def with_config(args: argparse.Namespace, source: str | None, output: Any = None) -> Any:
+    """`source` as it was given, or with --config, its Dataset."""
+    if args.config is None:
+        return source
+    if source is None:
+        raise InputError("--config describes a torch file, and none is named")
+    for path in (source, args.config) if output else ():
+        refuse_overwriting(path, output)
+
+    from sharktank_like.checkpoints.sources import load
+
+    return load(source, config=args.config)
 
 
 def add_export(parser: argparse.ArgumentParser) -> None:

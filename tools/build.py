@@ -12,6 +12,7 @@ from sharktank_like.tools._quantization import add_quantization
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=arguments.SOURCE_HELP)
+    arguments.add_config(parser)
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the bundle to write")
     arguments.add_prompts(parser, "what to validate on and complete")
     add_quantization(parser)
@@ -25,8 +26,9 @@ def run(args: argparse.Namespace) -> None:
 
     prompt = arguments.prompt_of(args.prompt)
     options = arguments.given(args, QuantizeOptions, ExportOptions, Placement)
+    source = arguments.with_config(args, args.source, args.output)
     report = build(
-        args.source, args.output, prompt=prompt, compiler_flags=args.compiler_flags, **options
+        source, args.output, prompt=prompt, compiler_flags=args.compiler_flags, **options
     )
     sample = sample_completion(args.output, prompt, Placement(args.device, args.threads))
     lines = [

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("source", metavar="SOURCE", nargs="?", help=arguments.SOURCE_HELP)
     source.add_argument("--irpa-file", metavar="FILE", help="SOURCE, as sharktank names it")
     source.add_argument("--gguf-file", metavar="FILE", help="SOURCE, as sharktank names it")
+    arguments.add_config(parser)
     parser.add_argument("-o", "--output", metavar="DIR", help="the bundle to write")
     parser.add_argument("--output-mlir", type=Path, metavar="FILE", help="also put the MLIR here")
     parser.add_argument(
@@ -41,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
     for path in filter(None, (args.output_mlir, args.output_config)):
         refuse_overwriting(source, path)
     quantization = QuantizeOptions(**arguments.given(args, QuantizeOptions))
+    source = arguments.with_config(args, source, output)
     bundle = export(
         source, output, quantization, ExportOptions(**arguments.given(args, ExportOptions))
     )

@@ -11,6 +11,7 @@ from sharktank_like.tools._command import Command, add_switch, show
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR-or-SOURCE", help=arguments.MODEL_HELP)
+    arguments.add_config(parser)
     arguments.add_prompts(parser, "the text to continue; repeat it for a batch", several=True)
     add_switch(parser, "--chat", "send the prompt as a user's message, in the model's template")
     parser.add_argument(
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         "max_new_tokens": args.max_new_tokens,
         "ignore_eos": args.ignore_eos,
     }
-    llm = LLM(args.model, device=args.device, threads=args.threads)
+    llm = LLM(arguments.with_config(args, args.model), device=args.device, threads=args.threads)
     if len(prompts) == 1 and not args.json:
         for piece in llm.stream(prompts[0], **options):
             print(piece, end="" if isinstance(piece, str) else " ", flush=True)

@@ -12,17 +12,18 @@ from sharktank_like.tools._command import Command, show
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR-or-SOURCE", help=arguments.MODEL_HELP)
+    arguments.add_config(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    if is_bundle(args.model):
+    if is_bundle(args.model) and args.config is None:
         bundle = Bundle(args.model)
         show(args, records.to_json(bundle.manifest), _describe_bundle(bundle))
         return
 
     from sharktank_like.checkpoints.sources import load
 
-    dataset = load(args.model)
+    dataset = load(args.model, config=args.config)
     leaves = dataset.root_theta.flatten()
     record = {
         "config": dataset.properties.get("config"),

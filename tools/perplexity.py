@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import asdict
 
+from sharktank_like.export.bundle import is_bundle
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_engine
 from sharktank_like.runtime.perplexity import DEFAULT_WINDOW, measure_perplexity
@@ -13,6 +14,7 @@ from sharktank_like.tools._command import Command, show
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR-or-SOURCE", help=arguments.MODEL_HELP)
+    arguments.add_config(parser)
     parser.add_argument("--text", metavar="FILE", required=True, help="the text to score")
     parser.add_argument(
         "--baseline", metavar="SOURCE", help="adds KL divergence and top-1 agreement"
@@ -31,10 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     text = read_text(args.text)
-    engine = open_engine(args.model, Placement(args.device, args.threads))
-    baseline = (
-        open_engine(args.baseline, Placement(threads=args.threads)) if args.baseline else None
-    )
+    model, other = args.model, args.baseline
+    if is_bundle(model):
+        other = arguments.with_config(args, other)
+    else:
+        model = arguments.with_config(args, model)
+    engine = open_engine(model, Placement(args.device, args.threads))
+    baseline = open_engine(other, Placement(threads=args.threads)) if other else None
     result = measure_perplexity(engine, text, baseline, args.window, args.windows)
     lines = [f"perplexity       {result.perplexity:.3f} on {result.tokens} tokens"]
     if baseline is not None:

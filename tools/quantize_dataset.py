@@ -12,6 +12,7 @@ from sharktank_like.tools._quantization import add_quantization
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=arguments.SOURCE_HELP)
+    arguments.add_config(parser)
     parser.add_argument(
         "-o", "--output", metavar="PATH", required=True, help="the .irpa file, or folder, to write"
     )
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     options = QuantizeOptions(**arguments.given(args, QuantizeOptions))
     for path in filter(None, (args.source, options.calibration)):
         refuse_overwriting(path, args.output)
-    dataset = load(args.source)
+    dataset = load(arguments.with_config(args, args.source, args.output))
     options, report = with_default_scheme(options, dataset), QuantizationReport()
     # Either way, an output that cannot be written is refused before a long calibration.
     if args.format == "irpa":

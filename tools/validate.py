@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dataset", metavar="SOURCE", help="the reference (default: the bundle's source)"
     )
+    arguments.add_config(parser)
     arguments.add_prompts(parser, "what to validate on")
     arguments.add_placement(parser)
 
@@ -26,7 +27,8 @@ def run(args: argparse.Namespace) -> None:
     bundle, placement = Bundle(args.bundle), Placement(args.device, args.threads)
     bundle.require_compiled()
     prompt = choose_prompt(bundle, arguments.prompt_of(args.prompt))
-    report = validate_bundle(bundle, find_reference(bundle, args.dataset), prompt, placement)
+    reference = find_reference(bundle, arguments.with_config(args, args.dataset))
+    report = validate_bundle(bundle, reference, prompt, placement)
     if not report.passed:
         raise ValidationError(f"{args.bundle} failed validation", report)
     show(args, report.to_json(), str(report))

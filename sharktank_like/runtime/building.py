@@ -55,9 +55,10 @@ def build(
 
 
 def export(
-    source: PathLike, output: PathLike, quantization: QuantizeOptions, options: ExportOptions
+    source: Source, output: PathLike, quantization: QuantizeOptions, options: ExportOptions
 ) -> Bundle:
-    refuse_overwriting(source, output)
+    if not isinstance(source, Dataset):
+        refuse_overwriting(source, output)
     with staged(output) as folder:
         model, origin = prepare(source, quantization, folder)
         export_model(model, origin, options, folder)
