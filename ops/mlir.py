@@ -9,6 +9,7 @@ of a `for` runs once in Python and becomes an `scf.for`; variables are carried t
 """
 
 import itertools
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ def type_of(element: str, lanes: int) -> str:
 
 
 def _bits(element: str) -> int:
-    return 64 if element == "index" else int(element[1:])
+    return 64 if element == "index" else int(re.findall(r"\d+", element)[0])
 
 
 class Value:
@@ -39,7 +40,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.element.startswith("f")
+        return self.element.startswith(("f", "bf"))
 
     def __str__(self) -> str:
         return self.name

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import operator
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -28,6 +29,10 @@ ELEMENT_TYPES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
+
+DECODED_AT_EXPORT = (
+    "no kernel reads this layout, so it is slow and large, decoded to floats at export"
+)
 
 
 @dataclass(eq=False)
@@ -79,7 +84,7 @@ class Symbol:
         return math.prod(fixed) if len(fixed) == len(self.shape) - 1 else None
 
     def count_rows(self) -> Size:
-        return functools.reduce(operator.mul, self.shape[:-1], 1)
+        return self.trace.product(*self.shape[:-1])
 
     def narrow(self, start: int, width: int) -> "Symbol":
         columns = (self.columns or range(self.width))[start : start + width]
@@ -111,6 +116,8 @@ class Library:
 
     target: Target
     device_count: int = 1
+    page_stride: int = 32
+    """A number of tokens that is chosen at run time is a multiple of this."""
     executables: dict[str, str] = field(default_factory=dict)
     """MLIR text, by name."""
 
@@ -137,6 +144,7 @@ class Trace(Code):
         self.library, self.device = library, device
         self.parameters: dict[Recipe, Symbol] = {}
         """The function takes these as arguments, so that it holds no weights of its own."""
+        self._products: dict[tuple[object, ...], Value] = {}
         self.uses: list[KernelUse] = []
         self.open_dispatch: Any = None
         """A dispatch that the next kernel may still join. `flush` closes it."""
@@ -152,9 +160,23 @@ class Trace(Code):
         kernel = op.choose(self.target, call.arguments)
         items = (item for a in call.args for item in (a if isinstance(a, list) else [a]))
         weights = (item for item in items if isinstance(item, InferenceTensor))
-        described = tuple(f"{weight.name}: {weight.describe()}" for weight in weights)
+        biases = call.arguments.get("biases", ())
+        described = tuple(
+            f"{weight.name}: {weight.describe()}" for weight in weights if weight not in biases
+        )
         self.uses.append(KernelUse(op.name, kernel, described))
         return kernel.emit(self, *call.args)
+
+    def product(self, *sizes: Size) -> Size:
+        """The same factors give the same value, so that a kernel can see that two sizes are one."""
+        fixed = math.prod(size for size in sizes if isinstance(size, int))
+        factors = [size for size in sizes if isinstance(size, Value)]
+        if not factors or (fixed == 1 and len(factors) == 1):
+            return factors[0] if factors else fixed
+        key = (fixed, *sorted(factor.name for factor in factors))
+        if key not in self._products:
+            self._products[key] = functools.reduce(operator.mul, factors) * fixed
+        return self._products[key]
 
     def new(self, shape: Sequence[Size], dtype: torch.dtype) -> Symbol:
         """A tensor for a kernel to define."""
@@ -173,6 +195,11 @@ class Trace(Code):
 
     def f32_parameter(self, tensor: InferenceTensor) -> Symbol:
         return self.parameter("f32", decoded, tensor)
+
+    def table(self, name: str, values: Sequence[float]) -> Symbol:
+        """A parameter that holds constants."""
+        plane = Plane.of(torch.tensor(values, dtype=torch.float32))
+        return self.parameter(f"{name}.{zlib.crc32(repr(values).encode()):08x}", lambda: plane)
 
     def scale_parameter(self, quantizer: Leaf) -> Symbol:
         return self.parameter("scale", lambda leaf: leaf.planes["scale"], quantizer)

@@ -176,7 +176,7 @@ def test_a_users_layout_saves_and_exports_with_a_notice(tmp_path, caplog):
     assert stl.validate_layer(
         linear, stl.load(tmp_path / "d.irpa").root_theta, torch.randn(2, 8)
     ).passed
-    assert "decoded to f32 at export: a.weight" in caplog.text
+    assert "decoded to floats at export: a.weight" in caplog.text
 
 
 def test_a_users_kernel_wins_by_priority_and_a_tie_is_refused(run, monkeypatch):

@@ -64,7 +64,9 @@ def add_export(parser: argparse.ArgumentParser) -> None:
         description += "" if default is None else f" (default: {default})"
         group.add_argument(flag, type=kind, metavar=metavar, help=description)
 
-    add("--target", str, "NAME", "cpu for this machine, or another, such as cpu:znver4")
+    add(
+        "--target", str, "NAME", "cpu for this machine, or a chip: cpu:znver4, gfx950, h100, vulkan"
+    )
     add("--tensor-parallelism-size", positive, "N", "split every block between N devices")
     add("--pipeline-parallelism-size", positive, "M", "split the blocks between M modules")
     add("--max-seq-len", positive, "N", "the longest sequence (default: the model's context)")
@@ -81,7 +83,10 @@ def add_export(parser: argparse.ArgumentParser) -> None:
 
 def add_placement(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running")
-    group.add_argument("--device", help="cpu (the default), or IREE's local-task or local-sync")
+    group.add_argument(
+        "--device",
+        help="cpu, cuda, hip or vulkan, or such as cuda://2,3 (default: what the bundle needs)",
+    )
     group.add_argument("--threads", type=positive, metavar="N", help="default: one per core")
 
 

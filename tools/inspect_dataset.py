@@ -1,9 +1,11 @@
 """Show a model's tensors and quantizers, or a bundle's entries and kernels."""
 
 import argparse
+import re
+from collections import Counter
 
 from sharktank_like.export.bundle import Bundle, is_bundle
-from sharktank_like.export.manifest import Extent, Port
+from sharktank_like.export.manifest import Extent, MachineCode, Port
 from sharktank_like.support import records
 from sharktank_like.support.reporting import format_bytes
 from sharktank_like.tools import _arguments as arguments
@@ -61,8 +63,27 @@ def _describe_bundle(bundle: Bundle) -> str:
     for choice in manifest.kernels:
         lines.append(f"  {choice.op:16} {choice.kernel:24} {', '.join(choice.entries)}")
         lines += [f"    {name}" for name in choice.weights]
-        lines += [f"    slow: {choice.drawback}"] if choice.drawback else []
+        lines += [f"    note: {choice.drawback}"] if choice.drawback else []
+    if compilation and compilation.machine_code:
+        lines += ["machine code", *_describe_machine_code(compilation.machine_code)]
     return "\n".join(lines)
+
+
+def _describe_machine_code(kernels: dict[str, MachineCode]) -> list[str]:
+    """Names the products and whatever spills. The rest would only bury them."""
+
+    def spills(code: MachineCode) -> str:
+        known = f"spills {code.spilled_bytes} bytes" if code.spilled_bytes else "no spills"
+        return "spills unknown" if code.spilled_bytes is None else known
+
+    lines, others = [], Counter[str]()
+    for name, code in kernels.items():
+        if code.matrix_instructions or code.spilled_bytes or re.match(r"linear_b?f", name):
+            instructions = ", ".join(code.matrix_instructions) or "NO matrix instructions"
+            lines.append(f"  {name:40} {spills(code):16} {instructions}")
+        else:
+            others[spills(code)] += 1
+    return lines + [f"  {count} other kernels, {state}" for state, count in others.items()]
 
 
 def _describe_extent(extent: Extent) -> str:

@@ -2,20 +2,18 @@
 
 from collections import abc
 
-import numpy as np
-
 from sharktank_like import ops
 from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.cpu.dispatch import Dispatch, per_row, per_workgroup, register_tile
-from sharktank_like.ops.cpu.memory import SHRINKAGE, Memory
+from sharktank_like.ops.cpu.memory import Memory
 from sharktank_like.ops.cpu.paging import Sequence, head_in_page, locate
-from sharktank_like.ops.cpu.rounding import nearest_code
+from sharktank_like.ops.elements import SHRINKAGE, nearest_code
+from sharktank_like.ops.formulas import LOWEST
 from sharktank_like.ops.mlir import Operand, Value
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.ops.tracing import Symbol, Trace
 
 _KEYS, _VALUES = 0, 1
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 @ops.cache_write.kernel("cpu")
@@ -140,7 +138,7 @@ class _RunningSoftmax:
             self.queries.row(query).store(channel, source.load(channel, lanes) * scale)
             self.weighted.row(query).store(channel, code.constant(0, "f32", lanes))
         self.totals.row(query).store(0, code.constant(0, "f32", self.run))
-        self.largest.store(query, code.constant(_LOWEST, "f32"))
+        self.largest.store(query, code.constant(LOWEST, "f32"))
 
     def attend(
         self,
@@ -192,7 +190,7 @@ class _RunningSoftmax:
             seen &= keys >= (self._first_seen(position) - first_key).to("i32")
         if self.slopes is not None:
             scores = (keys - own).to("f32").fma(self.slopes.load(query), scores)
-        scores = seen.select(scores, _LOWEST)
+        scores = seen.select(scores, LOWEST)
         before = self.largest.load(query)
         largest = before.at_least(scores.reduce("maxnumf"))
         weights = seen.select((scores - largest).math("exp"), 0)

@@ -6,10 +6,9 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.ops.cpu.dispatch import per_row
-from sharktank_like.ops.cpu.linear import DECODED_AT_EXPORT
 from sharktank_like.ops.cpu.panels import PANEL, is_native, panels_of
 from sharktank_like.ops.registry import Target
-from sharktank_like.ops.tracing import Symbol, Trace
+from sharktank_like.ops.tracing import DECODED_AT_EXPORT, Symbol, Trace
 from sharktank_like.types.tensors import InferenceTensor
 
 

@@ -15,7 +15,7 @@ from sharktank_like.ops.cpu.panels import PANEL, Panels, biases_of, is_native, p
 from sharktank_like.ops.cpu.tokenwise import convert
 from sharktank_like.ops.mlir import Size, Value
 from sharktank_like.ops.registry import Target
-from sharktank_like.ops.tracing import Symbol, Trace
+from sharktank_like.ops.tracing import DECODED_AT_EXPORT, Symbol, Trace
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
@@ -24,8 +24,6 @@ _PREFETCH_BYTES = 2048
 _DECODE_BYTES_PER_WORKGROUP = 65536
 _DECODE_MOST_ROWS = 8
 _PREFILL_ROWS_PER_WORKGROUP = 128
-
-DECODED_AT_EXPORT = "no kernel reads this layout, so it is slow and large, decoded to f32 at export"
 
 
 def _is_decode(x: Symbol) -> bool:

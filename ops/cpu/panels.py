@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from sharktank_like.ops.cpu.memory import SHRINKAGE
+from sharktank_like.ops.elements import SHRINKAGE
 from sharktank_like.ops.tracing import Symbol, Trace, decoded
 from sharktank_like.types.layouts import WHOLE, ScaledLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor

@@ -1,19 +1,15 @@
 """Tokens' positions, and turning channels by them."""
 
-import math
 from collections import abc
 
-import numpy as np
 import torch
 
 from sharktank_like import ops
 from sharktank_like.ops.cpu.dispatch import per_row, per_workgroup
 from sharktank_like.ops.cpu.paging import Sequence, locate
+from sharktank_like.ops.formulas import cos_and_sin
 from sharktank_like.ops.paging import Batch
 from sharktank_like.ops.tracing import Symbol, Trace
-
-_TURN_HIGH = float(np.float32(math.tau))
-_TURN_LOW = math.tau - _TURN_HIGH
 
 
 @ops.positions.kernel("cpu")
@@ -41,10 +37,7 @@ def rotary(
         position = locate(code, batch, x, row)[1].to("i32").to("f32")
         for channel in range(0, half, code.lanes):
             angles = position * code.vector(frequencies[channel : channel + code.lanes], "f32")
-            # IREE's sine is accurate only for small angles, so take off the whole turns first.
-            turns = (angles / -math.tau).math("roundeven")
-            angles = turns.fma(_TURN_LOW, turns.fma(_TURN_HIGH, angles))
-            cos, sin = angles.math("cos") * magnitude, angles.math("sin") * magnitude
+            cos, sin = (part * magnitude for part in cos_and_sin(angles))
             for at in code.range(channel, x.width, head_dim):
                 first, second = source.load(at, cos.lanes), source.load(at + half, cos.lanes)
                 output.store(at, first * cos - second * sin)

@@ -5,28 +5,12 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.cpu.dispatch import Dispatch, per_row, per_workgroup
 from sharktank_like.ops.cpu.paging import locate
+from sharktank_like.ops.elements import nearest_code
+from sharktank_like.ops.formulas import dynamic_scale
 from sharktank_like.ops.mlir import Value
 from sharktank_like.ops.paging import Batch
 from sharktank_like.ops.tracing import Symbol, Trace
-from sharktank_like.types.dtypes import largest_code
-from sharktank_like.types.quantizers import SMALLEST_SCALE, DynamicScaledQuantizer, Quantizer
-
-_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e4m3fnuz: 3, torch.float8_e5m2: 2}
-_F32_MANTISSA_BITS, _F32_EXPONENT_MASK = 23, 0x7F800000
-
-
-def nearest_code(x: Value, dtype: torch.dtype) -> Value:
-    """The f32 value of the nearest code, ties to even.
-
-    IREE's own cast to fp8 drops values just under 2**-6 to zero and turns large ones into NaN.
-    Instead we add a number so large that f32 itself rounds off the bits that the code lacks.
-    """
-    magnitude = x.math("absf").at_most(largest_code(dtype))
-    if not dtype.is_floating_point:
-        return magnitude.math("roundeven").math("copysign", x)
-    binade = magnitude.at_least(torch.finfo(dtype).smallest_normal).view("i32") & _F32_EXPONENT_MASK
-    large = binade.view("f32") * 2.0 ** (_F32_MANTISSA_BITS - _MANTISSA_BITS[dtype])
-    return (magnitude + large - large).math("copysign", x)
+from sharktank_like.types.quantizers import DynamicScaledQuantizer, Quantizer
 
 
 @ops.amax.kernel("cpu")
@@ -75,6 +59,4 @@ def scale_of_row(
         largest = code.amax_of(code.read(x).row(row), x.width)
     else:
         largest = code.read(amax).load(row if len(amax.shape) > 1 else 0)
-    if quantizer.amax_bound is not None:
-        largest = largest.at_most(quantizer.amax_bound)
-    return (largest / largest_code(quantizer.dtype)).at_least(SMALLEST_SCALE)
+    return dynamic_scale(largest, quantizer)

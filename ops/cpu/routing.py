@@ -5,6 +5,7 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.cpu.dispatch import Dispatch, per_row
 from sharktank_like.ops.experts import Weighting
+from sharktank_like.ops.formulas import sigmoid
 from sharktank_like.ops.mlir import Operand, Value
 from sharktank_like.ops.tracing import Symbol, Trace
 
@@ -16,7 +17,7 @@ def route(trace: Trace, logits: Symbol, k: int, weighting: Weighting) -> tuple[S
     with per_row(trace, "route", logits) as (code, row):
         source, output = code.read(chosen).row(row), code.write(weights).row(row)
         if weighting == "sigmoid":
-            output.store(0, 1 / ((source.load(0, k) * -1).math("exp") + 1))
+            output.store(0, sigmoid(source.load(0, k)))
         else:
             rivals, largest = logits if weighting == "softmax_of_all" else chosen, source.load(0)
             total = code.sum_of(

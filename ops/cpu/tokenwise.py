@@ -9,24 +9,12 @@ from sharktank_like import ops
 from sharktank_like.ops.cpu.dispatch import per_row, per_workgroup
 from sharktank_like.ops.cpu.memory import Memory
 from sharktank_like.ops.cpu.paging import Sequence
+from sharktank_like.ops.formulas import ACTIVATIONS
 from sharktank_like.ops.mlir import Value
 from sharktank_like.ops.paging import Batch
 from sharktank_like.ops.tokenwise import Activation
 from sharktank_like.ops.tracing import Symbol, Trace
 from sharktank_like.types.tensors import InferenceTensor
-
-
-def _gelu_tanh(x: Value) -> Value:
-    inner = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
-    return x / ((inner * -2).math("exp") + 1)  # (1 + tanh(y)) / 2 is the sigmoid of 2y
-
-
-_ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
-    "silu": lambda x: x / ((x * -1).math("exp") + 1),
-    "gelu": lambda x: x * 0.5 * ((x * math.sqrt(0.5)).math("erf") + 1),
-    "gelu_tanh": _gelu_tanh,
-    "relu": lambda x: x.at_least(0),
-}
 
 
 def elementwise(
@@ -70,7 +58,7 @@ def concatenate(trace: Trace, x: Symbol, others: list[Symbol]) -> Symbol:
 
 @ops.activate.kernel("cpu")
 def activate(trace: Trace, x: Symbol, up: Symbol | None, activation: Activation) -> Symbol:
-    function = _ACTIVATIONS[activation]
+    function = ACTIVATIONS[activation]
     if up is None:
         return elementwise(trace, activation, function, x.dtype, x)
     return elementwise(trace, activation, lambda a, b: function(a) * b, x.dtype, x, up)

@@ -4,19 +4,22 @@ import functools
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib import metadata, resources
 from pathlib import Path
 
 from sharktank_like.export.bundle import Bundle
+from sharktank_like.export.machine_code import read_machine_code, warn_about
 from sharktank_like.export.manifest import Compilation
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import replacing, require_file
 from sharktank_like.support.reporting import timed
 
 _SUMMARY_LINES, _SUMMARY_WIDTH = 3, 300
+_DUMP_ALL = "iree-hal-dump-executable-files-to"
+_DUMP_FLAGS = ("iree-hal-dump-executable-intermediates-to", "iree-hal-dump-executable-binaries-to")
 _OUTPUT_FLAGS = ("o", "compile-to", "output-format", "compile-mode")
 
 
@@ -71,16 +74,62 @@ def compile_bundle(bundle: Bundle, extra_flags: Sequence[str] = ()) -> None:
         overridden.add("iree-llvmcpu-target-cpu-features")  # ours describe another processor
     ours = [flag for flag in bundle.manifest.target_flags if _flag_name(flag) not in overridden]
     flags = (*ours, *extra_flags)
-    processor = describe_processor(*(flag for flag in flags if "-target-" in flag))
-    if processor is None:
-        raise InputError(f"with {' '.join(extra_flags)}, the compiler finds no CPU to compile for")
+    compilation = Compilation(metadata.version("iree-base-compiler"), flags)
     with ExitStack() as all_or_none:
-        for stage in bundle.manifest.stages:
-            temporary = all_or_none.enter_context(replacing(bundle.folder / stage.vmfb))
-            compile_file(bundle.folder / stage.mlir, temporary, flags)
-    version, architecture = metadata.version("iree-base-compiler"), processor.triple.split("-")[0]
-    compilation = Compilation(version, flags, architecture, processor.features)
+        modules = {
+            bundle.folder / stage.mlir: all_or_none.enter_context(
+                replacing(bundle.folder / stage.vmfb)
+            )
+            for stage in bundle.manifest.stages
+        }
+        if bundle.manifest.gpu_driver is None:
+            compilation = _compile_for_cpu(modules, compilation)
+        else:
+            compilation = _compile_for_gpu(modules, compilation, bundle.manifest.target)
     bundle.update(replace(bundle.manifest, compilation=compilation))
+
+
+def _compile_for_cpu(modules: Mapping[Path, Path], compilation: Compilation) -> Compilation:
+    processor = describe_processor(*(flag for flag in compilation.flags if "-target-" in flag))
+    if processor is None:
+        raise InputError("with these flags, the compiler finds no CPU to compile for")
+    for mlir, vmfb in modules.items():
+        compile_file(mlir, vmfb, compilation.flags)
+    return replace(
+        compilation, architecture=processor.triple.split("-")[0], features=processor.features
+    )
+
+
+def _compile_for_gpu(
+    modules: Mapping[Path, Path], compilation: Compilation, chip: str
+) -> Compilation:
+    """Reads the machine code from the compiler's dumps: the user's, if they asked for them."""
+    kernels = {}
+    for mlir, vmfb in modules.items():
+        with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
+            theirs = _flag_value(compilation.flags, _DUMP_ALL)
+            given = {flag: _flag_value(compilation.flags, flag) or theirs for flag in _DUMP_FLAGS}
+            folders = [folder or scratch for folder in given.values()]
+            ours = [f"--{flag}={scratch}" for flag, folder in given.items() if not folder]
+            earlier = _dumped_files(folders)
+            compile_file(mlir, vmfb, [*compilation.flags, *ours])
+            fresh = _dumped_files(folders) - earlier
+            kernels |= read_machine_code((path for path, _ in fresh), chip)
+    warn_about(kernels, chip)
+    return replace(compilation, machine_code=kernels)
+
+
+def _dumped_files(folders: Iterable[str]) -> set[tuple[Path, int]]:
+    return {
+        (path, path.stat().st_mtime_ns) for folder in folders for path in Path(folder).glob("*")
+    }
+
+
+def _flag_value(flags: Sequence[str], name: str) -> str | None:
+    for flag, following in zip(flags, [*flags[1:], None], strict=True):
+        if _flag_name(flag) == name:
+            return flag.partition("=")[2] or following
+    return None
 
 
 def _flag_name(flag: str) -> str:

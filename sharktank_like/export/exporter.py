@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from sharktank_like.export import bundle
 from sharktank_like.export.manifest import (
     FORMAT_VERSION,
@@ -17,6 +19,7 @@ from sharktank_like.export.paged_llm import StagePlan, add_entries
 from sharktank_like.export.targets import for_devices, resolve_target
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.nodes import notice_idle_quantizers
+from sharktank_like.ops.gpu.linear import TILE_ROWS
 from sharktank_like.ops.registry import Target
 from sharktank_like.sharding.ranks import split_model
 from sharktank_like.sharding.stages import split_blocks
@@ -32,8 +35,7 @@ def export_model(
     max_seq_len = options.max_seq_len or decoder.context_length
     _check_limits(decoder, max_seq_len, options.top_k)
     notice_idle_quantizers(model.theta, decoder.nodes())
-    activation_dtype = options.activation_dtype or "float32"
-    cache_dtype = model.cache_dtype(options.kv_cache_dtype, default="float16")
+    activation_dtype, cache_dtype = _choose_types(model, target, options)
 
     ranks = split_model(model, options.tensor_parallelism_size)
     runs = split_blocks(model, options.pipeline_parallelism_size)
@@ -80,7 +82,12 @@ def _write_stage(
     stage = f".stage{number}" if plan.options.pipeline_parallelism_size > 1 else ""
     count = len(plan.ranks)
     suffixes = [stage + (f".rank{rank}" if count > 1 else "") for rank in range(count)]
-    module = Module(target, [r.theta for r in plan.ranks], [f"model{s}" for s in suffixes])
+    module = Module(
+        target,
+        [r.theta for r in plan.ranks],
+        [f"model{s}" for s in suffixes],
+        plan.options.block_seq_stride,
+    )
     add_entries(module, plan)
     module.write_mlir(folder / f"model{stage}.mlir")
     devices = tuple(
@@ -94,6 +101,33 @@ def _write_stage(
         for rank, suffix in enumerate(suffixes)
     )
     return module, Stage(f"model{stage}.mlir", f"model{stage}.vmfb", module.signatures, devices)
+
+
+def _choose_types(model: Model, target: Target, options: ExportOptions) -> tuple[str, str]:
+    """Of the activations and of the cache."""
+    if target.backend == "cpu":
+        return options.activation_dtype or "float32", model.cache_dtype(
+            options.kv_cache_dtype, "float16"
+        )
+    if options.block_seq_stride % TILE_ROWS:
+        raise InputError(f"on a GPU, --block-seq-stride must be a multiple of {TILE_ROWS}")
+    if target.name == "vulkan" and options.tensor_parallelism_size > 1:
+        raise InputError(
+            "IREE cannot compile tensor parallelism for Vulkan; use a pipeline instead"
+        )
+    has_bf16 = "bf16" in target.features
+    if options.activation_dtype == "bfloat16" and not has_bf16:
+        raise InputError(f"{target.name} has no bfloat16 products; use float16 or float32")
+    is_bf16 = model.theta.tensor("token_embd.weight").dtype == torch.bfloat16
+    default = "bfloat16" if has_bf16 and is_bf16 else "float16"
+    activations = options.activation_dtype or default
+    cache = model.cache_dtype(
+        options.kv_cache_dtype, default if activations == "float32" else activations
+    )
+    return (
+        activations,
+        "float8_e4m3fnuz" if cache == "float8_e4m3fn" and "fnuz" in target.features else cache,
+    )
 
 
 def _check_limits(decoder: Decoder, max_seq_len: int, top_k: int | None) -> None:

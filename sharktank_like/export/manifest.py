@@ -1,6 +1,6 @@
 """The records in a bundle's `manifest.json`, `probes.json` and `config.json`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sharktank_like.export.options import ExportOptions
@@ -107,12 +107,23 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class MachineCode:
+    """What one GPU kernel turned into."""
+
+    matrix_instructions: tuple[str, ...]
+    spilled_bytes: int | None
+    """Per thread. None where that could not be found out."""
+
+
+@dataclass(frozen=True)
 class Compilation:
     iree_version: str
     flags: tuple[str, ...]
-    architecture: str
-    features: tuple[str, ...]
-    """The processor features that the code may use."""
+    architecture: str | None = None
+    features: tuple[str, ...] = ()
+    """With `architecture`, what a CPU needs to run the code."""
+    machine_code: dict[str, MachineCode] = field(default_factory=dict)
+    """By kernel, for a GPU."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +144,10 @@ class Manifest:
     stages: tuple[Stage, ...]
 
     @property
+    def gpu_driver(self) -> str | None:
+        return gpu_driver_of(self.target)
+
+    @property
     def entries(self) -> list[str]:
         return list(self.stages[0].entries)
 
@@ -144,6 +159,11 @@ class Manifest:
         """Of the entries named `prefill`, `decode` or `score`."""
         names = (name.partition("_bs") for name in self.entries)
         return tuple(int(size) for name, _, size in names if name == kind)
+
+
+def gpu_driver_of(target: str) -> str | None:
+    prefixes = {"gfx": "hip", "sm_": "cuda", "vulkan": "vulkan"}
+    return next((driver for start, driver in prefixes.items() if target.startswith(start)), None)
 
 
 def serving_config(

@@ -15,7 +15,7 @@ from sharktank_like.export.manifest import (
     Signature,
     TapPiece,
 )
-from sharktank_like.ops import cpu  # noqa: F401 (registers the kernels)
+from sharktank_like.ops import cpu, gpu  # noqa: F401 (registers the kernels)
 from sharktank_like.ops.registry import Kernel, Target
 from sharktank_like.ops.tracing import Buffer, Library, Recipe, Symbol
 from sharktank_like.support import irpa
@@ -35,8 +35,10 @@ class Tapped(NamedTuple):
 class Module:
     """Whatever is a sequence here has one item per rank."""
 
-    def __init__(self, target: Target, thetas: Sequence[Theta], scopes: Sequence[str]) -> None:
-        self.library = Library(target, len(thetas))
+    def __init__(
+        self, target: Target, thetas: Sequence[Theta], scopes: Sequence[str], page_stride: int
+    ) -> None:
+        self.library = Library(target, len(thetas), page_stride)
         self.signatures: dict[str, Signature] = {}
         self.probes: dict[str, Probe] = {}
         self.callers: dict[Function, set[str]] = defaultdict(set)
@@ -146,7 +148,8 @@ def report_kernels(modules: Sequence[Module]) -> tuple[KernelChoice, ...]:
     )
     for choice in choices:
         if choice.drawback:
-            notice(f"{choice.drawback}: {'; '.join(choice.weights) or choice.op}")
+            names = dict.fromkeys(weight.partition(": ")[0] for weight in choice.weights)
+            notice(f"{choice.drawback}: {', '.join(names) or choice.op}")
     return choices
 
 

@@ -11,23 +11,67 @@ from sharktank_like.support.errors import InputError
 _CPU_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 _ARCHITECTURES = ("x86_64", "aarch64")
 
+# IREE's own Vulkan targets assume a subgroup width, and on any other they silently miscompute.
+_PORTABLE_VULKAN = (
+    '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
+    '{iree_codegen.target_info = #iree_gpu.target<arch = "portable", '
+    'features = "spirv:v1.3,cap:Shader", wgp = <compute = fp32|fp16|int32|int16|int8, '
+    "storage = b32|b16|b8, subgroup = none, subgroup_size_choices = [32], "
+    "max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128, "
+    "max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]>>}>]> "
+    ": !hal.device"
+)
+
+
+def _gpu(name: str, driver: str, flag: str, *features: str) -> Target:
+    return Target(name, "gpu", frozenset(features), (f"--iree-hal-target-device={driver}", flag))
+
+
+GPU_TARGETS = {
+    target.name: target
+    for target in (
+        _gpu("gfx950", "hip", "--iree-rocm-target=gfx950", "bf16", "fp8"),
+        _gpu("gfx942", "hip", "--iree-rocm-target=gfx942", "bf16", "fp8", "fnuz"),
+        _gpu("gfx1201", "hip", "--iree-rocm-target=gfx1201", "bf16", "fp8"),
+        _gpu("gfx1100", "hip", "--iree-rocm-target=gfx1100", "bf16"),
+        _gpu("sm_120", "cuda", "--iree-cuda-target=sm_120", "bf16", "fp8"),
+        _gpu("sm_90", "cuda", "--iree-cuda-target=sm_89", "bf16", "fp8"),  # IREE has no sm_90
+        _gpu("sm_89", "cuda", "--iree-cuda-target=sm_89", "bf16", "fp8"),
+        _gpu("sm_80", "cuda", "--iree-cuda-target=sm_80", "bf16"),
+        Target("vulkan", "gpu", frozenset(), (f"--iree-hal-target-device={_PORTABLE_VULKAN}",)),
+    )
+}
+PRODUCTS = {
+    "gfx950": ("mi350x", "mi355x"),
+    "gfx942": ("mi300x", "mi300a", "mi325x"),
+    "gfx1201": ("rx9070", "rx9070xt", "r9700"),
+    "gfx1100": ("rx7900xt", "rx7900xtx", "w7900"),
+    "sm_120": ("rtx5090", "rtx5080"),
+    "sm_90": ("h100", "h200"),
+    "sm_89": ("rtx4090", "rtx4080", "l4", "l40s"),
+    "sm_80": ("a100", "rtx3090"),
+}
+
 
 @functools.cache
 def resolve_target(name: str) -> Target:
-    """`cpu` is this machine's processor, and `cpu:NAME` is one of LLVM's."""
+    """`cpu` is this machine's processor, `cpu:NAME` is one of LLVM's, and the rest are GPUs."""
+    spelling = name.lower().replace(" ", "").replace("-", "")
+    chip = next((chip for chip, names in PRODUCTS.items() if spelling in names), spelling)
+    target = GPU_TARGETS.get(chip)
     if name == "cpu":
         target = _ask_compiler("--iree-llvmcpu-target-cpu=host")
     elif re.fullmatch(r"cpu:[\w.-]+", name):
         processor = f"--iree-llvmcpu-target-cpu={name.removeprefix('cpu:')}"
         triples = (f"--iree-llvmcpu-target-triple={a}-unknown-linux-gnu" for a in _ARCHITECTURES)
         target = next(filter(None, (_ask_compiler(processor, triple) for triple in triples)), None)
-    else:
-        target = None
     if target is None:
-        raise InputError(
-            f"unknown target {name!r}; use 'cpu' for this machine, or 'cpu:' and one of LLVM's "
-            "processor names, such as cpu:znver4, cpu:x86-64-v3 or cpu:neoverse-n1"
-        )
+        choices = [
+            "cpu, for this machine",
+            "cpu: and one of LLVM's processors, such as cpu:znver4 or cpu:neoverse-n1",
+            *(", or ".join([chip, *PRODUCTS.get(chip, ())]) for chip in GPU_TARGETS),
+        ]
+        raise InputError("\n  ".join([f"unknown target {name!r}; choose from:", *choices]))
     return target
 
 

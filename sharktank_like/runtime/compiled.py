@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.export.bundle import Bundle
-from sharktank_like.export.manifest import Manifest, Stage
+from sharktank_like.export.manifest import Manifest
 from sharktank_like.runtime.calls import Call, Engine, Kind, Limits, Scores
-from sharktank_like.runtime.devices import Placement, require_this_machine
+from sharktank_like.runtime.devices import Devices, Placement
 from sharktank_like.runtime.session import Session
 from sharktank_like.support.tokenizer import Tokenizer
 
@@ -29,24 +29,28 @@ class CompiledEngine(Engine):
         self,
         bundle: Bundle,
         placement: Placement,
-        stages: Sequence[Stage] | None = None,
-        modules: Path | None = None,
+        stages: Sequence[int] | None = None,
+        stand_ins: Path | None = None,
     ) -> None:
-        """Loads `stages`, or all. `modules` is a folder of stand-ins, compiled for this machine."""
+        """Loads `stages`, or all. `stand_ins` is a folder of modules compiled for this CPU."""
         bundle.require_compiled()
-        if modules is None:
-            require_this_machine(bundle)
         manifest = bundle.manifest
         self.limits, self.end_tokens = limits_of(manifest), manifest.end_tokens
         self.tokenizer = Tokenizer.from_folder(bundle.folder)
-        stages = stages or manifest.stages
-        for stage in stages:
+        if stand_ins is None:
+            placement.require_fit(bundle)
+            self.devices = placement.devices(manifest)
+        else:
+            self.devices = [placement.on_cpu(len(stage.devices)) for stage in manifest.stages]
+        self._opened: dict[Devices, tuple[Any, list[Any]]] = {}
+        self.sessions = []
+        for number in stages or range(len(manifest.stages)):
+            stage, devices = manifest.stages[number], self.devices[number]
             bundle.require_files(stage)
-        self._driver, devices = placement.open(len(stages[0].devices))
-        self.sessions = [
-            Session(bundle, stage, devices, (modules or bundle.folder) / stage.vmfb)
-            for stage in stages
-        ]
+            if devices not in self._opened:
+                self._opened[devices] = devices.open()
+            vmfb = (stand_ins or bundle.folder) / stage.vmfb
+            self.sessions.append(Session(bundle, stage, self._opened[devices][1], vmfb))
 
     def new_cache(self, page_count: int) -> list[list[Any]]:
         return [session.new_caches(page_count) for session in self.sessions]

@@ -1,50 +1,121 @@
-"""Chooses the IREE device and its threads, and tells whether this machine can run a bundle."""
+"""Chooses the IREE devices and threads, and tells whether this machine can run a bundle."""
 
 import functools
 import platform
+import re
 import subprocess
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
 from sharktank_like.export.bundle import Bundle
+from sharktank_like.export.manifest import Manifest
+from sharktank_like.support import launcher
 from sharktank_like.support.errors import InputError
 
 _CPU_DRIVERS = ("local-task", "local-sync")
+_GPU_DRIVERS = ("cuda", "hip", "vulkan")
 _MOST_THREADS = 64  # per IREE executor
 
 
 @dataclass(frozen=True)
+class Devices:
+    """The devices of one module."""
+
+    driver: str
+    numbers: tuple[int, ...]
+    """Which of the driver's, for each rank. CPU devices are all number 0, and share threads."""
+    threads: int | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        """For `iree-run-module`."""
+        if self.driver in _CPU_DRIVERS:
+            names = [self.driver] * len(self.numbers)
+        else:
+            names = [f"{self.driver}://{find_gpus(self.driver)[n]['path']}" for n in self.numbers]
+        return [self._threads_flag, *(f"--device={name}" for name in names)]
+
+    def open(self) -> tuple[Any, list[Any]]:
+        """The driver, which must outlive them, and the devices."""
+        from iree.runtime import _binding
+
+        _binding.parse_flags(self._threads_flag)
+        driver = _binding.create_hal_driver(self.driver)  # get_driver would keep the old threads
+        found = driver.query_available_devices()
+        return driver, [driver.create_device(found[number]) for number in self.numbers]
+
+    def describe(self) -> str:
+        return ", ".join(find_gpus(self.driver)[number]["name"] for number in self.numbers)
+
+    @property
+    def _threads_flag(self) -> str:
+        return f"--task_topology_group_count={self.threads or 0}"
+
+
+@dataclass(frozen=True)
 class Placement:
-    """What `--device` and `--threads` said. None leaves the choice to IREE."""
+    """What `--device` and `--threads` said, such as `cuda` or `hip://2,3`. None means any."""
 
     device: str | None = None
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        if self.device not in (None, "cpu", *_CPU_DRIVERS):
-            known = ", ".join(("cpu", *_CPU_DRIVERS))
-            raise InputError(f"unknown device {self.device!r}; choose from {known}")
+        is_gpu = re.fullmatch(rf"({'|'.join(_GPU_DRIVERS)})(://\d+(,\d+)*)?", self.device or "")
+        if not is_gpu and self.device not in (None, "cpu", *_CPU_DRIVERS):
+            known = ", ".join(("cpu", *_CPU_DRIVERS, *_GPU_DRIVERS))
+            raise InputError(
+                f"unknown device {self.device!r}; choose from {known}, or say cuda://1"
+            )
         if self.threads is not None and not 1 <= self.threads <= _MOST_THREADS:
             raise InputError(f"--threads is from 1 to {_MOST_THREADS}, not {self.threads}")
-        if self.driver == "local-sync" and self.threads not in (None, 1):
+        if self.device == "local-sync" and self.threads not in (None, 1):
             raise InputError("the device local-sync has one thread; use local-task for more")
 
     @property
-    def driver(self) -> str:
-        return self.device if self.device in _CPU_DRIVERS else _CPU_DRIVERS[0]
+    def names_gpu(self) -> bool:
+        return self.device not in (None, "cpu", *_CPU_DRIVERS)
+
+    def on_cpu(self, count: int) -> Devices:
+        driver = self.device if self.device in _CPU_DRIVERS else _CPU_DRIVERS[0]
+        return Devices(driver, (0,) * count, self.threads)
+
+    def devices(self, manifest: Manifest) -> list[Devices]:
+        """For each stage. Stages get GPUs of their own if there are enough, and else share."""
+        ranks, stage_count = len(manifest.stages[0].devices), len(manifest.stages)
+        if manifest.gpu_driver is None:
+            return [self.on_cpu(ranks)] * stage_count
+        pool = self._gpu_numbers(manifest.gpu_driver)
+        first_here = launcher.first_process_here()
+        groups = [(stage - first_here) % (len(pool) // ranks) for stage in range(stage_count)]
+        return [Devices(manifest.gpu_driver, pool[g * ranks : (g + 1) * ranks]) for g in groups]
+
+    def obstacle(self, manifest: Manifest) -> str | None:
+        """What keeps the bundle's module from running here, if anything does."""
+        driver, ranks = manifest.gpu_driver, len(manifest.stages[0].devices)
+        if self.device is not None and self._gpu_driver != driver:
+            return f"it is for {manifest.target}, and the device is {self.device}"
+        if driver is None:
+            return _cpu_obstacle(manifest)
+        found, numbers = len(find_gpus(driver)), self._gpu_numbers(driver)
+        if not found:
+            return f"it is for {manifest.target}, and there is no {driver} device"
+        if max(numbers) >= found:
+            return f"there is no {driver}://{max(numbers)}"
+        return f"it needs {ranks} devices, and has {len(numbers)}" if len(numbers) < ranks else None
+
+    def require_fit(self, bundle: Bundle) -> None:
+        if reason := self.obstacle(bundle.manifest):
+            remedy = f"to build it for this CPU, run `{bundle.rebuild_command()}`"
+            raise InputError(f"{bundle.folder} cannot run here: {reason}; {remedy}")
 
     @property
-    def flags(self) -> list[str]:
-        return [f"--task_topology_group_count={self.threads or 0}"]
+    def _gpu_driver(self) -> str | None:
+        return str(self.device).partition("://")[0] if self.names_gpu else None
 
-    def open(self, count: int) -> tuple[Any, list[Any]]:
-        """A driver and `count` devices. CPU devices share one pool of threads."""
-        from iree.runtime import _binding
-
-        _binding.parse_flags(*self.flags)
-        driver = _binding.create_hal_driver(self.driver)  # get_driver would keep the old threads
-        return driver, [driver.create_default_device() for _ in range(count)]
+    def _gpu_numbers(self, driver: str) -> tuple[int, ...]:
+        listed = (self.device or "").partition("://")[2]
+        return tuple(map(int, listed.split(",")) if listed else range(len(find_gpus(driver))))
 
 
 def runtime_tool(name: str) -> str:
@@ -52,21 +123,24 @@ def runtime_tool(name: str) -> str:
     return str(resources.files("iree._runtime_libs") / name)
 
 
-def why_not_here(bundle: Bundle) -> str | None:
-    """What this machine lacks to run the bundle's module, if anything."""
-    compilation = bundle.manifest.compilation
+@functools.cache
+def find_gpus(driver: str) -> list[dict[str, Any]]:
+    """A driver whose libraries are missing has none."""
+    from iree.runtime import _binding
+
+    try:
+        return _binding.create_hal_driver(driver).query_available_devices()
+    except (RuntimeError, ValueError):
+        return []
+
+
+def _cpu_obstacle(manifest: Manifest) -> str | None:
+    compilation = manifest.compilation
     assert compilation is not None
     if compilation.architecture != platform.machine().replace("arm64", "aarch64"):
         return f"it is for {compilation.architecture}, and this machine is {platform.machine()}"
     missing = sorted(_absent_cpu_features().intersection(compilation.features))
     return f"this processor lacks {', '.join(missing)}" if missing else None
-
-
-def require_this_machine(bundle: Bundle) -> None:
-    if reason := why_not_here(bundle):
-        raise InputError(
-            f"{bundle.folder} cannot run here: {reason}; run `{bundle.rebuild_command()}`"
-        )
 
 
 @functools.cache

@@ -26,7 +26,7 @@ class DistributedEngine(CompiledEngine):
             )
         self._link, self._number = shared_link(), launcher.process_number()
         self._last_stage, self._last = stages[-1], count - 1
-        super().__init__(bundle, placement, [stages[self._number]])
+        super().__init__(bundle, placement, [self._number])
         self._link.require_same(bundle.manifest, f"the bundle {bundle.folder}")
 
     def run(self, call: Call, cache: Any) -> Scores:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sharktank_like.export.bundle import Bundle
-from sharktank_like.runtime.devices import Placement, why_not_here
+from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import LLM, Prompt, encode_prompt
 from sharktank_like.support.files import PathLike
 from sharktank_like.support.reporting import notice
@@ -29,7 +29,9 @@ def sample_completion(
     bundle = Bundle(folder)
     manifest, tokenizer = bundle.manifest, Tokenizer.from_folder(bundle.folder)
     lacks_entries = manifest.options.skip_prefill or manifest.options.skip_decode
-    if reason := why_not_here(bundle) or (lacks_entries and "it needs both prefill and decode"):
+    if reason := placement.obstacle(manifest) or (
+        lacks_entries and "it needs both prefill and decode"
+    ):
         notice(f"there is no sample completion: {reason}")
         return None
     chat = prompt is None and tokenizer is not None and tokenizer.chat_template is not None

@@ -9,3 +9,8 @@ def process_count() -> int:
 
 def process_number() -> int:
     return int(os.environ.get("RANK", 0)) if process_count() > 1 else 0
+
+
+def first_process_here() -> int:
+    """The number of the first process on this host."""
+    return process_number() - int(os.environ.get("LOCAL_RANK", 0)) if process_count() > 1 else 0

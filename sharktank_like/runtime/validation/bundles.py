@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,6 +21,8 @@ from sharktank_like.runtime.validation.report import END_TO_END, Check, Findings
 from sharktank_like.runtime.validation.scenario import plan
 from sharktank_like.runtime.validation.tolerances import F32_TOLERANCE, NOISE_MARGIN, worst_error
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.flags import FLOAT_TYPES
+from sharktank_like.types.dtypes import parse_dtype
 
 
 def validate_bundle(
@@ -27,16 +30,18 @@ def validate_bundle(
 ) -> Report:
     bundle.require_compiled()
     _require_same_shape(bundle, reference)
-    scenario, findings = plan(limits_of(bundle.manifest), prompt), Findings()
+    manifest = bundle.manifest
+    scenario, findings = plan(limits_of(manifest), prompt), Findings()
     with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
         outcomes, caveats = run_compiled(bundle, scenario, placement, Path(scratch))
+        operands = parse_dtype(manifest.activation_dtype if manifest.gpu_driver else "float32")
         comparisons = [
-            LocalComparison(findings, each.probe, each.call.entry, batch_of(each.call))
+            LocalComparison(findings, each.probe, each.call.entry, batch_of(each.call), operands)
             for each in outcomes
         ]
-        eager = replay(reference, bundle.manifest, scenario, comparisons)
+        eager = replay(reference, manifest, scenario, comparisons)
         for outcome, comparison in zip(outcomes, comparisons, strict=True):
-            _compare_with_probe(outcome, comparison)
+            _compare_with_probe(outcome, replace(comparison, operand_dtype=torch.float32))
         _compare_with_eager(outcomes, comparisons, eager)
     return findings.report(*caveats)
 
@@ -57,10 +62,9 @@ def _require_same_shape(bundle: files.Bundle, reference: Model) -> None:
         ours.head_elements,
     ) != theirs:
         raise InputError("the reference is another model: its vocabulary, blocks or heads differ")
-    try:
-        reference.cache_dtype(manifest.kv_cache_dtype, default=manifest.kv_cache_dtype)
-    except InputError:
-        raise InputError("the reference's cache is not quantized as the bundle's is") from None
+    caches = manifest.kv_cache_dtype, reference.cache_dtype(None, default="float16")
+    if len({name in FLOAT_TYPES for name in caches}) > 1:
+        raise InputError("the reference's cache is not quantized as the bundle's is")
 
 
 def _compare_with_probe(outcome: Outcome, comparison: LocalComparison) -> None:

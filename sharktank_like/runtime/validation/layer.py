@@ -23,6 +23,7 @@ from sharktank_like.runtime.calls import allocate_pages
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.validation.local import LocalComparison
 from sharktank_like.runtime.validation.observation import Observation
+from sharktank_like.runtime.validation.outcomes import not_tested
 from sharktank_like.runtime.validation.report import Findings, Report
 from sharktank_like.runtime.validation.run_module import ModuleRunner
 from sharktank_like.runtime.validation.tolerances import unwritten_cache
@@ -38,17 +39,24 @@ _ENTRY, _RESULT, _SCOPE = "layer", "result", "model"
 
 
 def validate_layer(
-    layer: Layer, theta: Theta, x: torch.Tensor, *, output: PathLike | None = None
+    layer: Layer,
+    theta: Theta,
+    x: torch.Tensor,
+    *,
+    target: str = "cpu",
+    output: PathLike | None = None,
 ) -> Report:
     """Compares `layer(x, theta, step)`, compiled for this CPU, with eager torch.
 
-    `output` is a folder that gets `layer.mlir`, `layer.irpa` and `layer.vmfb`.
+    With another `target`, it is that target's MLIR that runs on this CPU. `output` is a folder that
+    gets `layer.mlir`, `layer.irpa`, and `layer.vmfb` for the target.
     """
     float_type_name("activation_dtype", x.dtype)
     if hasattr(layer, "nodes"):
         nodes = layer.nodes(x.shape[-1])
         theta = checked(theta, nodes)
         notice_idle_quantizers(theta, nodes)
+    is_gpu = resolve_target(target).backend == "gpu"
     stride = ExportOptions().block_seq_stride
     geometry = layer.page_geometry(1, stride) if hasattr(layer, "page_geometry") else None
     arguments = (
@@ -59,17 +67,19 @@ def validate_layer(
 
     with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
         observation = run_layer(
-            layer, theta, arguments, geometry, Path(output or scratch), Path(scratch)
+            layer, theta, arguments, geometry, Path(output or scratch), Path(scratch), target
         )
         findings = Findings()
         step = _step(arguments, geometry)
-        comparison = LocalComparison(findings, observation, _ENTRY, step.batch)
+        comparison = LocalComparison(
+            findings, observation, _ENTRY, step.batch, x.dtype if is_gpu else torch.float32
+        )
         tap = comparison.tap(_ENTRY)
         with torch.no_grad():
             tap(_RESULT, layer(x, theta, replace(step, tap=tap)))
         if step.cache is not None:
             comparison.check_cache(_ENTRY, 0, step.cache)
-    return findings.report()
+    return findings.report(*([] if target == "cpu" else [not_tested(f"it is {target}")]))
 
 
 def run_layer(
@@ -79,13 +89,13 @@ def run_layer(
     geometry: PageGeometry | None,
     folder: Path,
     scratch: Path,
+    target: str = "cpu",
 ) -> Observation:
     def body(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Any]:
         step = replace(_step(given, geometry), tap=step.tap)
         return [step.tap(_RESULT, layer(given["x"], theta, step))]
 
-    target = resolve_target("cpu")
-    module = Module(target, [theta], [_SCOPE])
+    module = Module(resolve_target(target), [theta], [_SCOPE], ExportOptions().block_seq_stride)
     entry = Entry(_ENTRY, module.library)
     inputs = {
         name: entry.argument(
@@ -104,9 +114,13 @@ def run_layer(
     mlir, parameters, vmfb = (folder / f"layer.{suffix}" for suffix in ("mlir", "irpa", "vmfb"))
     module.write_mlir(mlir)
     module.write_parameters(0, parameters)
-    compile_file(mlir, vmfb, target.flags)
+    if folder != scratch or target == "cpu":
+        compile_file(mlir, vmfb, resolve_target(target).flags)
+    if target != "cpu":
+        vmfb = scratch / "stand-in.vmfb"
+        compile_file(mlir, vmfb, resolve_target("cpu").flags)
     probe, observation = module.probes[_ENTRY], Observation()
-    runner = ModuleRunner(vmfb, {_SCOPE: parameters}, Placement(), scratch)
+    runner = ModuleRunner(vmfb, {_SCOPE: parameters}, Placement().on_cpu(1), scratch)
     observation.add(probe, runner.run(_ENTRY, probe.signature, arguments), caches)
     return observation
 

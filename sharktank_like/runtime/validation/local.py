@@ -19,6 +19,8 @@ class LocalComparison:
     observation: Observation
     entry: str
     batch: Batch | None
+    operand_dtype: torch.dtype = torch.float32
+    """What the compiled products round their operands to, which on a GPU may be 16 bits."""
 
     def tap(self, stage: str, prefix: str = "") -> Tap:
         """Checks each of eager's results, and hands it the compiled one to go on with."""
@@ -44,12 +46,15 @@ class LocalComparison:
     def check(self, stage: str, name: str, compiled: torch.Tensor, eager: torch.Tensor) -> None:
         live = ... if self.batch is None else self.batch.live(eager.shape[1])
         error = worst_error(compiled[live], eager[live])
-        self.findings.add(Check(stage, name, self.entry, error, tolerance_for(eager.dtype)))
+        tolerance = max(tolerance_for(eager.dtype), tolerance_for(self.operand_dtype))
+        self.findings.add(Check(stage, name, self.entry, error, tolerance))
 
     def check_cache(self, stage: str, block: int, eager: LayerCache) -> None:
         """`eager` is a cache of that one block."""
         expected = eager.pages.unflatten(1, (2, eager.geometry.kv_head_count, -1))
         used, tolerance = slice(PADDING_PAGE + 1, None), tolerance_for(expected.dtype)
         for heads, compiled in self.observation.caches(block):
+            if (compiled.dtype, expected.dtype) == (torch.float8_e4m3fnuz, torch.float8_e4m3fn):
+                compiled = compiled.float() * 2
             error = cache_error(compiled[used], expected[used].narrow(2, heads.start, heads.count))
             self.findings.add(Check(stage, "cache", self.entry, error, tolerance))

@@ -11,7 +11,7 @@ from sharktank_like.export.manifest import Probe, Stage
 from sharktank_like.export.targets import for_devices, resolve_target
 from sharktank_like.runtime.calls import Call
 from sharktank_like.runtime.compiled import CompiledEngine
-from sharktank_like.runtime.devices import Placement, why_not_here
+from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.eager import batch_of
 from sharktank_like.runtime.validation.observation import Observation
 from sharktank_like.runtime.validation.run_module import ModuleRunner
@@ -57,17 +57,23 @@ def run_compiled(
     bundle: Bundle, scenario: Scenario, placement: Placement, scratch: Path
 ) -> tuple[list[Outcome], list[str]]:
     """Returns the outcomes, and any caveat about what was really run."""
-    modules, caveats = _modules_for_this_machine(bundle, scratch)
-    engine = CompiledEngine(bundle, placement, modules=modules)
+    obstacle = placement.obstacle(bundle.manifest)
+    if placement.names_gpu:  # then a stand-in is not what was asked for
+        placement.require_fit(bundle)
+    stand_ins = _compile_stand_ins(bundle, scratch) if obstacle else None
+    engine = CompiledEngine(bundle, placement, stand_ins=stand_ins)
+    caveats = [not_tested(obstacle)] if obstacle else []
+    if bundle.manifest.gpu_driver and not obstacle:
+        caveats = [f"It ran on {engine.devices[0].describe()}."]
     own_caches = engine.new_cache(scenario.page_count)
     probes, dtype, runs = bundle.probes(), parse_dtype(bundle.manifest.kv_cache_dtype), []
-    for stage in bundle.manifest.stages:
+    for stage, devices in zip(bundle.manifest.stages, engine.devices, strict=True):
         archives = {device.scope: bundle.folder / device.archive for device in stage.devices}
         caches = {
             device.cache.name: unwritten_cache((scenario.page_count, device.page_elements), dtype)
             for device in stage.devices
         }
-        runner = ModuleRunner(modules / stage.vmfb, archives, placement, scratch)
+        runner = ModuleRunner((stand_ins or bundle.folder) / stage.vmfb, archives, devices, scratch)
         runs.append(_StageRun(stage, probes[stage.mlir], runner, caches))
 
     outcomes = []
@@ -81,13 +87,12 @@ def run_compiled(
     return outcomes, caveats
 
 
-def _modules_for_this_machine(bundle: Bundle, scratch: Path) -> tuple[Path, list[str]]:
-    reason = why_not_here(bundle)
-    if reason is None:
-        return bundle.folder, []
+def not_tested(reason: str) -> str:
+    return f"The device itself was NOT tested: {reason}. The same MLIR ran, compiled for this CPU."
+
+
+def _compile_stand_ins(bundle: Bundle, scratch: Path) -> Path:
     for stage in bundle.manifest.stages:
         flags = for_devices(resolve_target("cpu").flags, len(stage.devices))
         compile_file(bundle.folder / stage.mlir, scratch / stage.vmfb, flags)
-    return scratch, [
-        f"The bundle's own module was NOT tested: {reason}. Its MLIR ran, compiled for this CPU."
-    ]
+    return scratch

@@ -88,7 +88,10 @@ def replay(
 ) -> EagerLogits:
     """Makes the local comparisons, and returns what the end-to-end one needs."""
     common = model.decoder, scenario, manifest.options.block_seq_stride
-    dtypes = parse_dtype(manifest.activation_dtype), parse_dtype(manifest.kv_cache_dtype)
+    dtypes = (
+        parse_dtype(manifest.activation_dtype),
+        parse_dtype(model.cache_dtype(None, default=manifest.kv_cache_dtype)),
+    )
     runs = [
         _Run(*common, *dtypes, comparisons=comparisons),
         _Run(*common, *dtypes),

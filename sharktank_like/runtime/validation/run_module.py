@@ -10,7 +10,7 @@ import torch
 
 from sharktank_like.export.entries import ABI_TYPES
 from sharktank_like.export.manifest import Port, Signature
-from sharktank_like.runtime.devices import Placement, runtime_tool
+from sharktank_like.runtime.devices import Devices, runtime_tool
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
@@ -22,7 +22,7 @@ class ModuleRunner:
     vmfb: Path
     archives: Mapping[str, Path]
     """By scope: one per device."""
-    placement: Placement
+    devices: Devices
     scratch: Path
 
     def run(
@@ -34,8 +34,7 @@ class ModuleRunner:
             runtime_tool("iree-run-module"),
             f"--module={self.vmfb.absolute()}",
             *(f"--parameters={scope}={path.absolute()}" for scope, path in self.archives.items()),
-            *[f"--device={self.placement.driver}"] * len(self.archives),
-            *self.placement.flags,
+            *self.devices.flags,
             f"--function={entry}",
         ]
         sizes: dict[int | str, int] = {}
