@@ -37,11 +37,10 @@ class Channels:
         return [output.narrow(span.start, len(span)) for span in self.spans]
 
     def stack(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        """From [..., channels or 1, width] each, to [..., count, width], padded with zeros."""
+        """From [..., channels, width] each, to [..., count, width], padded with zeros."""
         padded = []
         for part, span in zip(parts, self.spans, strict=True):
             bits = part.view(_INTEGERS[part.dtype.itemsize])  # torch cannot pad fp8
-            bits = bits.expand(*part.shape[:-2], len(span), -1)
             padding = -len(span) % PANEL
             padded.append(functional.pad(bits, (0, 0, 0, padding)) if padding else bits)
         return (torch.cat(padded, -2) if len(padded) > 1 else padded[0]).view(parts[0].dtype)
@@ -51,8 +50,8 @@ class Channels:
 
         def pack(*tensors: PlanarQuantizedTensor) -> Plane:
             def load() -> torch.Tensor:
-                parts = [tensor.spread_plane("scale").float() * factor for tensor in tensors]
-                return self.stack(parts)[..., 0].expand(shape)
+                parts = [tensor.rows_of_plane("scale").float() * factor for tensor in tensors]
+                return self.stack(parts)[..., 0]
 
             shape = (*tensors[0].shape[:-2], self.count)
             return Plane(shape, torch.float32, load)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from sharktank_like.ops.mlir import Value
 from sharktank_like.ops.tokenwise import Activation
@@ -44,7 +45,11 @@ def cos_and_sin(angles: Value) -> tuple[Value, Value]:
 def dynamic_scale(amax: Value, quantizer: DynamicScaledQuantizer) -> Value:
     if quantizer.amax_bound is not None:
         amax = amax.at_most(quantizer.amax_bound)
-    return (amax / largest_code(quantizer.dtype)).at_least(SMALLEST_SCALE)
+    return scale_from_amax(amax, quantizer.dtype)
+
+
+def scale_from_amax(amax: Value, dtype: torch.dtype) -> Value:
+    return (amax / largest_code(dtype)).at_least(SMALLEST_SCALE)
 
 
 def group_factors(layout: GroupedLayout, plane: Callable[[str], Value]) -> tuple[Value, Value]:

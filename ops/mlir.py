@@ -139,9 +139,16 @@ class Value:
             return self
         return self._convert("vector.broadcast", self.element, lanes)
 
-    def lane(self, index: Size) -> "Value":
-        text = f"vector.extract {self}[{index}] : {self.element} from {self.type}"
-        return self.code.op(text, self.element)
+    def halves(self) -> tuple["Value", "Value"]:
+        middle = self.lanes // 2
+        return self._shuffled(self, range(middle)), self._shuffled(self, range(middle, self.lanes))
+
+    def joined(self, other: "Value") -> "Value":
+        return self._shuffled(other, range(self.lanes + other.lanes))
+
+    def _shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
+        text = f"vector.shuffle {self}, {other} {list(lanes)} : {self.type}, {other.type}"
+        return self.code.op(text, self.element, len(lanes))
 
     def to(self, element: str, *, signed: bool = True) -> "Value":
         """Converts to another element type."""

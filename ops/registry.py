@@ -1,7 +1,7 @@
 """Ops, and the kernels that stand in for them at export."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -68,6 +68,26 @@ class Op(Generic[P, R]):
         def register(emit: Emit) -> Emit:
             kernel = Kernel(name or emit.__name__, backend, priority, emit, accepts, drawback)
             self.kernels.append(kernel)
+            return emit
+
+        return register
+
+    def kernel_forms(
+        self, backend: str, form_of: Callable[..., str], drawbacks: Mapping[str, str | None]
+    ) -> Callable[[Emit], Emit]:
+        """Registers a function that writes several forms, so that the manifest can tell them apart.
+
+        `form_of` is called like `accepts`, and returns one of the keys of `drawbacks`.
+        """
+
+        def accepts(name: str, target: Target, /, **arguments: Any) -> bool:
+            return form_of(target, **arguments) == name
+
+        def register(emit: Emit) -> Emit:
+            for name, drawback in drawbacks.items():
+                self.kernel(
+                    backend, name, accepts=functools.partial(accepts, name), drawback=drawback
+                )(emit)
             return emit
 
         return register

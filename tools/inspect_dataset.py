@@ -50,6 +50,10 @@ def _describe_bundle(bundle: Bundle) -> str:
         f"types       {manifest.activation_dtype} activations, {manifest.kv_cache_dtype} cache",
         f"context     {manifest.max_seq_len} tokens, in pages of {options.block_seq_stride}",
     ]
+    if manifest.rounded_inputs:
+        lines.append(
+            f"rounding    {len(manifest.rounded_inputs)} layers' inputs to int8, in runs of 32"
+        )
     for stage in manifest.stages:
         lines.append(f"{stage.mlir}, blocks {_describe_extent(stage.devices[0].cache.blocks)}")
         for device in stage.devices:

@@ -6,7 +6,6 @@ on quantized weights.
 
 from sharktank_like.ops.cpu import (
     attention,
-    embedding,
     linear,
     positions,
     rounding,
@@ -14,4 +13,4 @@ from sharktank_like.ops.cpu import (
     tokenwise,
 )
 
-__all__ = ["attention", "embedding", "linear", "positions", "rounding", "routing", "tokenwise"]
+__all__ = ["attention", "linear", "positions", "rounding", "routing", "tokenwise"]

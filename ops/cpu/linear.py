@@ -1,47 +1,59 @@
-"""Matrix products over panels (see `panels`).
+"""The kernels that read a weight matrix: products, experts' products, and the embedding."""
 
-Every output is summed in the order of k, whatever the number of rows. A token's result therefore
-does not depend, even in its last bit, on the batch size or on whether it is prefilled or decoded.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from sharktank_like import ops
-from sharktank_like.ops.cpu.dispatch import Dispatch, per_workgroup
-from sharktank_like.ops.cpu.panels import PANEL, Panels, biases_of, is_native, panels_of
+from sharktank_like.ops.channels import PANEL
+from sharktank_like.ops.cpu.dispatch import per_row
+from sharktank_like.ops.cpu.integers import IntegerInputs, has_integer_product
+from sharktank_like.ops.cpu.packed import PackedPanels, as_grouped
+from sharktank_like.ops.cpu.panels import DensePanels, Panels, Strip, is_dense
+from sharktank_like.ops.cpu.product import FloatInputs, Product
+from sharktank_like.ops.cpu.rounding import whole_amax
 from sharktank_like.ops.cpu.tokenwise import convert
-from sharktank_like.ops.mlir import Size, Value
 from sharktank_like.ops.registry import Target
 from sharktank_like.ops.tracing import DECODED_AT_EXPORT, Symbol, Trace
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
-_CACHE_LINE = 64
-_PREFETCH_BYTES = 2048
-_DECODE_BYTES_PER_WORKGROUP = 65536
-_DECODE_MOST_ROWS = 8
-_PREFILL_ROWS_PER_WORKGROUP = 128
+_DECODE_MOST_TOKENS = 8
+_FORMS = {
+    **dict.fromkeys(["vector_decode", "vector_prefill", "int8_decode", "int8_prefill"]),
+    "decoded_to_f32": DECODED_AT_EXPORT,
+}
 
 
-def _is_decode(x: Symbol) -> bool:
-    return x.fixed_rows is not None and x.fixed_rows <= _DECODE_MOST_ROWS
+def _is_decode(x: Symbol, rows_per_token: int = 1) -> bool:
+    return x.fixed_rows is not None and x.fixed_rows <= _DECODE_MOST_TOKENS * rows_per_token
 
 
-def _for_decode(target: Target, x: Symbol, weights: Sequence[InferenceTensor], **_: Any) -> bool:
-    return is_native(weights[0]) and _is_decode(x)
+def _is_readable(weight: InferenceTensor) -> bool:
+    return is_dense(weight) or as_grouped(weight) is not None
 
 
-def _for_prefill(target: Target, x: Symbol, weights: Sequence[InferenceTensor], **_: Any) -> bool:
-    return is_native(weights[0]) and not _is_decode(x)
+def _in_integers(target: Target, weight: InferenceTensor, quantizer: Quantizer | None) -> bool:
+    is_int8 = quantizer is not None and quantizer.dtype == torch.int8
+    return is_int8 and has_integer_product(target, weight)
 
 
-@ops.fused_linear.kernel("cpu", "vector_decode", accepts=_for_decode)
-@ops.fused_linear.kernel("cpu", "vector_prefill", accepts=_for_prefill)
-@ops.fused_linear.kernel("cpu", "decoded_to_f32", priority=-1, drawback=DECODED_AT_EXPORT)
-def panel_linear(
+def _form(
+    target: Target,
+    x: Symbol,
+    weights: Sequence[InferenceTensor],
+    quantizer: Quantizer | None,
+    experts: Symbol | None = None,
+    **_: Any,
+) -> str:
+    arithmetic = "int8" if _in_integers(target, weights[0], quantizer) else "vector"
+    phase = "decode" if _is_decode(x, experts.width if experts else 1) else "prefill"
+    return f"{arithmetic}_{phase}" if _is_readable(weights[0]) else "decoded_to_f32"
+
+
+@ops.fused_linear.kernel_forms("cpu", _form, _FORMS)
+def fused_linear(
     trace: Trace,
     x: Symbol,
     weights: Sequence[InferenceTensor],
@@ -50,70 +62,92 @@ def panel_linear(
     amax: Symbol | None,
     dtype: torch.dtype | None,
 ) -> list[Symbol]:
-    rounded = x if quantizer is None else trace.apply(ops.quantize, x, quantizer, amax)
-    inputs = convert(trace, rounded, torch.float32)
-    panels = panels_of(trace, weights)
-    output = trace.new((*x.shape[:-1], panels.starts[-1]), torch.float32)
-    product = _Product(inputs, panels, biases_of(trace, panels, biases), output)
-    if x.fixed_rows and _is_decode(x):
-        product.decode(trace, x.fixed_rows)
-    else:
-        product.prefill(trace, x.count_rows())
-    output = convert(trace, output, dtype or x.dtype)
-    return [output.narrow(at, w.shape[0]) for at, w in zip(panels.starts, weights, strict=False)]
+    results: list[Symbol] = []
+    for product in _products(x, weights, biases, quantizer, amax):
+        if x.fixed_rows and _is_decode(x):
+            product.decode(x.fixed_rows)
+        else:
+            product.prefill(x.count_rows())
+        results += product.panels.channels.split(convert(trace, product.output, dtype or x.dtype))
+    return results
 
 
-class _Product:
-    def __init__(self, x: Symbol, panels: Panels, biases: Symbol | None, output: Symbol) -> None:
-        self.x, self.panels, self.biases, self.output = x, panels, biases, output
-        self.panel_count = output.width // PANEL
+@ops.expert_linear.kernel_forms("cpu", _form, _FORMS)
+def expert_linear(
+    trace: Trace,
+    x: Symbol,
+    experts: Symbol,
+    weights: Sequence[InferenceTensor],
+    quantizer: Quantizer | None,
+    amax: Symbol | None,
+    dtype: torch.dtype | None,
+) -> list[Symbol]:
+    results: list[Symbol] = []
+    for product in _products(x, weights, [None] * len(weights), quantizer, amax):
+        if x.fixed_rows and _is_decode(x, experts.width):
+            product.decode_experts(x.fixed_rows, experts, weights[0].shape[0])
+        else:
+            product.prefill_experts(x.count_rows(), experts, weights[0].shape[0])
+        results += product.panels.channels.split(convert(trace, product.output, dtype or x.dtype))
+    return results
 
-    def decode(self, trace: Trace, rows: int) -> None:
-        """Few rows: memory is the limit, so each workgroup streams a run of panels once."""
-        panel_bytes = self.panels.depth * PANEL * self.panels.dtype.itemsize
-        run = max(1, _DECODE_BYTES_PER_WORKGROUP // panel_bytes)
-        with per_workgroup(trace, "linear_decode", -(-self.panel_count // run)) as code:
-            first = code.workgroup * run
-            for panel in code.range(first, (first + run).at_most(self.panel_count)):
-                for row, count in code.chunks(rows, code.most_rows):
-                    self._tile(code, panel, row, count)
 
-    def prefill(self, trace: Trace, rows: Size) -> None:
-        """Many rows: arithmetic is the limit. A workgroup takes one panel and a block of rows."""
-        block = _PREFILL_ROWS_PER_WORKGROUP
-        workgroups = (rows + (block - 1)) // block * self.panel_count
-        with per_workgroup(trace, "linear_prefill", workgroups) as code:
-            panel = code.workgroup % self.panel_count
-            start = code.workgroup // self.panel_count * block
-            stop = (start + block).at_most(code.size(rows))
-            whole_groups = stop - (stop - start) % code.most_rows
-            for row in code.range(start, whole_groups, code.most_rows):
-                self._tile(code, panel, row, code.most_rows)
-            for row in code.range(whole_groups, stop):
-                self._tile(code, panel, row, 1)
+@ops.embedding.kernel("cpu", "decoded_to_f32", priority=-1, drawback=DECODED_AT_EXPORT)
+@ops.embedding.kernel("cpu", accepts=lambda target, table, **_: _is_readable(table))
+def panel_lookup(
+    trace: Trace, tokens: Symbol, table: InferenceTensor, dtype: torch.dtype, first_token: int
+) -> Symbol:
+    """Reads the table as a product would, so that one that is tied to the head is stored once."""
+    panels = _panels(trace, [table])
+    result = trace.new((*tokens.shape, panels.depth), dtype)
+    with per_row(trace, "embedding", result) as (code, row):
+        wanted = code.read(tokens).load(row) - first_token
+        token = wanted.at_least(0).at_most(table.shape[0] - 1)
+        scale = 1 if panels.scales is None else code.read(panels.scales).load(token)
+        for k, value in panels.columns(Strip(code, token // PANEL, token % PANEL, lanes=0)):
+            code.write(result).row(row).store(k, token.equals(wanted).select(value * scale, 0))
+    return trace.compact(result.narrow(panels.lead, table.shape[1]))
 
-    def _tile(self, code: Dispatch, panel: Value, first_row: Size, rows: int) -> None:
-        """One panel times a few rows, with all their sums in registers."""
-        panels = self.panels
-        lanes = PANEL if rows <= code.most_rows // 2 else code.lanes
-        line = _CACHE_LINE // panels.dtype.itemsize
-        inputs = [code.read(self.x).row(first_row + row) for row in range(rows)]
-        for lane in code.range(0, PANEL, lanes):
-            codes = code.read(panels.codes, panels.dtype) + panel * (panels.depth * PANEL)
-            sums = [code.variable(code.constant(0, "f32", lanes)) for _ in inputs]
-            for k, steps in code.chunks(panels.depth, 2):
-                for element in range(0, steps * PANEL, line):
-                    codes.prefetch(k * PANEL + element + _PREFETCH_BYTES // panels.dtype.itemsize)
-                for step in range(steps):
-                    weights = codes.load((k + step) * PANEL + lane, lanes)
-                    for source, total in zip(inputs, sums, strict=True):
-                        total.set(weights.fma(source.load(k + step), total))
-            for row, total in enumerate(sums):
-                self._store(code, first_row + row, panel * PANEL + lane, total)
 
-    def _store(self, code: Dispatch, row: Size, channel: Value, total: Value) -> None:
-        if self.panels.scales is not None:
-            total = total * code.read(self.panels.scales).load(channel, total.lanes)
-        if self.biases is not None:
-            total = total + code.read(self.biases).load(channel, total.lanes)
-        code.write(self.output).row(row).store(channel, total)
+def _panels(trace: Trace, weights: Sequence[InferenceTensor]) -> Panels:
+    is_packed = not is_dense(weights[0]) and as_grouped(weights[0]) is not None
+    return PackedPanels(trace, weights) if is_packed else DensePanels(trace, weights)
+
+
+def _products(
+    x: Symbol,
+    weights: Sequence[InferenceTensor],
+    biases: Sequence[InferenceTensor | None],
+    quantizer: Quantizer | None,
+    amax: Symbol | None,
+) -> Iterator[Product]:
+    """One for all the weights, unless each has a column index of its own."""
+    trace, layout = x.trace, as_grouped(weights[0])
+    in_integers = _in_integers(trace.target, weights[0], quantizer)
+    if quantizer is not None and not in_integers:
+        x = trace.apply(ops.quantize, x, quantizer, amax)
+    together = 1 if layout and layout.has_index else len(weights)
+    for part in (slice(first, first + together) for first in range(0, len(weights), together)):
+        panels = _panels(trace, weights[part])
+        padded = _padded(x, panels)
+        inputs: FloatInputs | IntegerInputs = FloatInputs(panels, padded)
+        if in_integers and quantizer and isinstance(panels, PackedPanels):
+            inputs = IntegerInputs.of(
+                trace, padded, panels, quantizer, whole_amax(x, quantizer, amax)
+            )
+        output = trace.new((*x.shape[:-1], panels.channels.count), torch.float32)
+        yield Product(inputs, panels.channels.biases(trace, biases[part]), output)
+
+
+def _padded(x: Symbol, panels: Panels) -> Symbol:
+    """f32, with zeros where the panels have padding."""
+    if x.width == panels.depth:
+        return convert(x.trace, x, torch.float32)
+    result = x.trace.new((*x.shape[:-1], panels.depth), torch.float32)
+    with per_row(x.trace, "pad", x) as (code, row):
+        source, output = code.read(x).row(row), code.write(result).row(row)
+        for column, lanes in code.chunks(panels.depth, code.lanes):
+            output.store(column, code.constant(0, "f32", lanes))
+        for column, lanes in code.chunks(x.width, code.lanes):
+            output.store(column + panels.lead, source.load(column, lanes))
+    return result

@@ -1,117 +1,120 @@
 """How weight matrices are stored for the CPU kernels.
 
-    W[N, K]  ->  [N / 32][K][32]
-
-A panel holds 32 output channels, and for each k their 32 weights lie together. A vector lane is
-thus one output channel: a product needs no sum across lanes, and reads its panel front to back.
-Each matrix is padded to whole panels, and those that share an input are stacked.
+A panel holds 32 output channels, whose values for each k lie together. A vector lane is thus one
+output channel: a product needs no sum across lanes, and reads its panel front to back. Matrices
+that share an input follow one another, and so do a stack's experts.
 """
 
-import itertools
-from collections.abc import Callable, Sequence
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch.nn import functional
 
+from sharktank_like.ops.channels import PANEL, Channels, is_scaled_per_channel
+from sharktank_like.ops.cpu.dispatch import Dispatch
+from sharktank_like.ops.cpu.memory import Memory
 from sharktank_like.ops.elements import SHRINKAGE
-from sharktank_like.ops.tracing import Symbol, Trace, decoded
-from sharktank_like.types.layouts import WHOLE, ScaledLayout
-from sharktank_like.types.planar import PlanarQuantizedTensor
+from sharktank_like.ops.mlir import Size, Value
+from sharktank_like.ops.tracing import Symbol, Trace
 from sharktank_like.types.planes import Plane
-from sharktank_like.types.quantizers import CODE_TYPES
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
-PANEL = 32
-
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_CACHE_LINE, _PREFETCH_BYTES = 64, 2048
 
 
 @dataclass(frozen=True)
-class Panels:
+class Strip:
+    """Some neighbouring channels of one panel. With 0 lanes, a single one."""
+
+    code: Dispatch
+    panel: Value
+    lane: Size
+    lanes: int
+
+    def start(self, parameter: Symbol) -> Memory:
+        """In a parameter that is [panels][any number][32]."""
+        return self.code.read(parameter) + (self.panel * (parameter.shape[1] * PANEL) + self.lane)
+
+    def prefetch(self, memory: Memory, first: Size, count: int) -> None:
+        """Asks for what lies a little further on than these rows of 32."""
+        size = memory.dtype.itemsize
+        for byte in range(0, count * PANEL * size if self.lanes else 0, _CACHE_LINE):
+            memory.prefetch(first * PANEL + (byte + _PREFETCH_BYTES) // size)
+
+
+class Panels(ABC):
+    channels: Channels
     codes: Symbol
-    dtype: torch.dtype
-    """What `codes` holds; the parameter itself is plain bytes."""
-    scales: Symbol | None
-    """One f32 per channel."""
-    starts: list[int]
-    """Each matrix's first channel, and then the number of channels."""
     depth: int
+    """The number of inputs, padding included."""
+    lead: int = 0
+    """How much of that padding comes first."""
+    scales: Symbol | None = None
+    """f32 per channel, for the sums."""
+
+    @property
+    def panel_bytes(self) -> int:
+        rows = self.codes.shape[1]
+        assert isinstance(rows, int)
+        return rows * PANEL * self.codes.dtype.itemsize
+
+    @abstractmethod
+    def columns(self, strip: Strip) -> Iterator[tuple[Size, Value]]:
+        """Loops over k, and gives the strip's weights for each."""
 
 
-def is_native(weight: InferenceTensor) -> bool:
-    """Whether the kernels can read this weight as it is stored."""
-    if isinstance(weight, PlanarQuantizedTensor):
-        layout = weight.layout
-        per_channel = isinstance(layout, ScaledLayout) and layout.block[1] == WHOLE
-        return per_channel and weight.dtype in CODE_TYPES
-    return weight.dtype in _FLOAT_TYPES
+def is_dense(weight: InferenceTensor) -> bool:
+    if isinstance(weight, PrimitiveTensor):
+        return weight.dtype in _FLOAT_TYPES
+    return is_scaled_per_channel(weight) and weight.dtype.is_floating_point
 
 
-def panels_of(trace: Trace, weights: Sequence[InferenceTensor]) -> Panels:
-    first = weights[0]
-    starts = [0, *itertools.accumulate(_padded(weight.shape[0]) for weight in weights)]
-    codes = trace.parameter("panels", _pack_codes, *weights)
-    scaled = is_native(first) and not isinstance(first, PrimitiveTensor)
-    scales = trace.parameter("scales", _pack_scales, *weights) if scaled else None
-    return Panels(codes, _codes(first).dtype, scales, starts, first.shape[1])
+class DensePanels(Panels):
+    """Floats, or fp8 with a scale per channel: [panels][K][32]. Anything else is decoded to f32."""
+
+    def __init__(self, trace: Trace, weights: Sequence[InferenceTensor]) -> None:
+        first = weights[0]
+        self.channels, self.depth = Channels.of(weights), first.shape[-1]
+        self._is_native = is_dense(first)
+        self._dtype = first.dtype if self._is_native else torch.float32
+        self.codes = trace.parameter("panels", self._pack, *weights)
+        if self._is_native and not isinstance(first, PrimitiveTensor):
+            self.scales = self.channels.scales(trace, weights, SHRINKAGE.get(first.dtype, 1))
+
+    def columns(self, strip: Strip) -> Iterator[tuple[Size, Value]]:
+        codes = strip.start(self.codes)
+        for k, count in strip.code.chunks(self.depth, 2):
+            strip.prefetch(codes, k, count)
+            for step in range(count):
+                yield k + step, codes.load((k + step) * PANEL, strip.lanes)
+
+    def _pack(self, *weights: InferenceTensor) -> Plane:
+        def elements(weight: InferenceTensor) -> torch.Tensor:
+            return (
+                next(iter(weight.planes.values())).load()
+                if self._is_native
+                else weight.dequantize()
+            )
+
+        return as_panels(self.channels, weights, elements, self.depth, self._dtype)
 
 
-def biases_of(
-    trace: Trace, panels: Panels, biases: Sequence[InferenceTensor | None]
-) -> Symbol | None:
-    """One f32 per channel, with zeros for the matrices that have no bias."""
-    starts = [start for start, bias in zip(panels.starts, biases, strict=False) if bias]
-
-    def pack(*present: InferenceTensor) -> Plane:
-        return _channel_vector(panels.starts[-1], starts, [bias.dequantize for bias in present])
-
-    return trace.parameter("biases", pack, *filter(None, biases)) if starts else None
-
-
-def _padded(channels: int) -> int:
-    return channels + -channels % PANEL
-
-
-def _codes(weight: InferenceTensor) -> Plane:
-    return next(iter(weight.planes.values())) if is_native(weight) else decoded(weight)
-
-
-def _pack_codes(*weights: InferenceTensor) -> Plane:
-    planes = [_codes(weight) for weight in weights]
-    depth, itemsize = weights[0].shape[1], planes[0].dtype.itemsize
-    same_size_integer = {1: torch.int8, 2: torch.int16, 4: torch.int32}[itemsize]
-
-    def pack_one(plane: Plane) -> torch.Tensor:
-        codes = plane.load().view(same_size_integer)
-        if len(codes) % PANEL:
-            codes = functional.pad(codes, (0, 0, 0, -len(codes) % PANEL))
-        return codes.unflatten(0, (-1, PANEL)).transpose(1, 2)
-
-    def load() -> torch.Tensor:
-        return torch.cat([pack_one(plane) for plane in planes]).contiguous().view(torch.int8)
-
-    count = sum(_padded(weight.shape[0]) for weight in weights) // PANEL
-    return Plane((count, depth, PANEL * itemsize), torch.int8, load)
-
-
-def _pack_scales(*weights: PlanarQuantizedTensor) -> Plane:
-    def scales(weight: PlanarQuantizedTensor) -> Callable[[], torch.Tensor]:
-        factor = SHRINKAGE.get(weight.dtype, 1.0)
-        return lambda: (weight.spread_plane("scale").float()[:, 0] * factor).expand(weight.shape[0])
-
-    *starts, total = [0, *itertools.accumulate(_padded(weight.shape[0]) for weight in weights)]
-    return _channel_vector(total, starts, [scales(weight) for weight in weights])
-
-
-def _channel_vector(
-    size: int, starts: Sequence[int], parts: Sequence[Callable[[], torch.Tensor]]
+def as_panels(
+    channels: Channels,
+    weights: Sequence[InferenceTensor],
+    rows_of: Callable[[Any], torch.Tensor],
+    width: int,
+    dtype: torch.dtype,
 ) -> Plane:
-    def load() -> torch.Tensor:
-        vector = torch.zeros(size)
-        for start, part in zip(starts, parts, strict=True):
-            values = part()
-            vector[start : start + len(values)] = values
-        return vector
+    """[panels][width][32], from a function that gives each weight's [..., channels, width]."""
 
-    return Plane((size,), torch.float32, load)
+    def load() -> torch.Tensor:
+        stacked = channels.stack([rows_of(weight) for weight in weights])
+        return stacked.reshape(-1, PANEL, width).transpose(1, 2).contiguous()
+
+    count = math.prod(weights[0].shape[:-2]) * channels.count // PANEL
+    return Plane((count, width, PANEL), dtype, load)

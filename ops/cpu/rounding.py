@@ -38,8 +38,7 @@ def token_amax(trace: Trace, x: Symbol) -> Symbol:
 
 @ops.quantize.kernel("cpu")
 def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None) -> Symbol:
-    if amax is None and isinstance(quantizer, DynamicScaledQuantizer) and quantizer.per == "tensor":
-        amax = trace.apply(ops.amax, x)
+    amax = whole_amax(x, quantizer, amax)
     result = trace.new(x.shape, torch.float32)
     with per_row(trace, "quantize", x) as (code, row):
         source, output = code.read(x).row(row), code.write(result).row(row)
@@ -48,6 +47,13 @@ def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None)
             codes = nearest_code(source.load(column, lanes) / scale, quantizer.dtype)
             output.store(column, codes * scale)
     return result
+
+
+def whole_amax(x: Symbol, quantizer: Quantizer, amax: Symbol | None) -> Symbol | None:
+    """A scale per tensor needs a dispatch of its own, before any row is rounded."""
+    if amax is None and isinstance(quantizer, DynamicScaledQuantizer) and quantizer.per == "tensor":
+        return x.trace.apply(ops.amax, x)
+    return amax
 
 
 def scale_of_row(

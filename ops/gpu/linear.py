@@ -14,48 +14,45 @@ from sharktank_like.ops.gpu.weights import Grouped, Stacked, is_grouped, laid_ou
 from sharktank_like.ops.mlir import Size, Value
 from sharktank_like.ops.registry import Target
 from sharktank_like.ops.tracing import DECODED_AT_EXPORT, ELEMENT_TYPES, Symbol, Trace
-from sharktank_like.types.quantizers import CODE_TYPES, Quantizer
+from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
 TILE_ROWS = 16
 """Matrix instructions take this many rows, so decode is padded to it."""
 
 _FP8_ELEMENTS = {torch.float8_e4m3fn: "f8E4M3FN", torch.float8_e4m3fnuz: "f8E4M3FNUZ"}
-_NO_FP8 = (
-    "these 8-bit weights get no fp8 matrix instructions here, and are decoded inside float products"
-)
-_ROUNDED = "these weights are rounded to the activations' type, as matrix instructions need"
+_FORMS = {
+    **dict.fromkeys(["matrix_fp8", "matrix_float", "matrix_decoded_integers"]),
+    "matrix_decoded_fp8": "these 8-bit weights get no fp8 matrix instructions here, "
+    "and are decoded inside float products",
+    "matrix_rounded_float": "these weights are rounded to the type of the activations",
+    "decoded_at_export": DECODED_AT_EXPORT,
+}
 _EXPERTS = "experts get no matrix instructions on a GPU: each token's choices are multiplied alone"
 
 
-def _kind(
-    target: Target, x: Symbol, weights: Sequence[InferenceTensor], quantizer: Quantizer | None
+def _form(
+    target: Target,
+    x: Symbol,
+    weights: Sequence[InferenceTensor],
+    quantizer: Quantizer | None,
+    **_: Any,
 ) -> str:
     weight = weights[0]
     if isinstance(weight, PrimitiveTensor):
-        return "float" if x.dtype in (weight.dtype, torch.float32) else "rounded_float"
+        return (
+            "matrix_float" if x.dtype in (weight.dtype, torch.float32) else "matrix_rounded_float"
+        )
     if not is_scaled_per_channel(weight) and not is_grouped(weight):
         return "decoded_at_export"
-    if weight.dtype not in CODE_TYPES or not weight.dtype.is_floating_point:
-        return "decoded_integers"
+    if not weight.dtype.is_floating_point:
+        return "matrix_decoded_integers"
     both_e4m3 = quantizer is not None and weight.dtype == quantizer.dtype == torch.float8_e4m3fn
     is_native = both_e4m3 and is_scaled_per_channel(weight) and "fp8" in target.features
-    return "fp8" if is_native else "decoded_fp8"
+    return "matrix_fp8" if is_native else "matrix_decoded_fp8"
 
 
-def _register(kind: str, drawback: str | None = None) -> Any:
-    def accepts(target: Target, x: Symbol, weights: Any, quantizer: Any, **_: Any) -> bool:
-        return _kind(target, x, weights, quantizer) == kind
-
-    return ops.fused_linear.kernel("gpu", f"matrix_{kind}", accepts=accepts, drawback=drawback)
-
-
-@_register("fp8")
-@_register("float")
-@_register("decoded_integers")
-@_register("decoded_fp8", _NO_FP8)
-@_register("rounded_float", _ROUNDED)
-@_register("decoded_at_export", DECODED_AT_EXPORT)
+@ops.fused_linear.kernel_forms("gpu", _form, _FORMS)
 def matrix_product(
     trace: Trace,
     x: Symbol,
@@ -69,7 +66,7 @@ def matrix_product(
     rows = x.count_rows() if x.fixed_rows is None else round_up(x.fixed_rows, TILE_ROWS)
     scales = quantizer and row_scales(trace, x, quantizer, amax, rows)
     first = matrices[0]
-    in_fp8 = _kind(trace.target, x, weights, quantizer) == "fp8"
+    in_fp8 = _form(trace.target, x, weights, quantizer) == "matrix_fp8"
     operand_type = first.dtype if in_fp8 and isinstance(first, Stacked) else x.dtype
     left = _left_operand(x, (rows, first.depth), operand_type, quantizer, scales)
 

@@ -1,10 +1,12 @@
 """Writes a bundle's files, all but the compiled module."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from sharktank_like.export import bundle
+from sharktank_like.export.input_rounding import choose_nodes, with_rounded_inputs
 from sharktank_like.export.manifest import (
     FORMAT_VERSION,
     Device,
@@ -38,6 +40,8 @@ def export_model(
     activation_dtype, cache_dtype = _choose_types(model, target, options)
 
     ranks = split_model(model, options.tensor_parallelism_size)
+    rounded_inputs = () if options.exact else choose_nodes(model, ranks, target)
+    ranks = [replace(r, theta=with_rounded_inputs(r.theta, rounded_inputs)) for r in ranks]
     runs = split_blocks(model, options.pipeline_parallelism_size)
     written = [
         _write_stage(
@@ -57,6 +61,7 @@ def export_model(
         end_tokens=model.end_tokens,
         activation_dtype=activation_dtype,
         kv_cache_dtype=cache_dtype,
+        rounded_inputs=rounded_inputs,
         kernels=report_kernels([module for module, _ in written]),
         stages=tuple(stage for _, stage in written),
     )

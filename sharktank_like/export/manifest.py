@@ -140,6 +140,8 @@ class Manifest:
     end_tokens: tuple[int, ...]
     activation_dtype: str
     kv_cache_dtype: str
+    rounded_inputs: tuple[str, ...]
+    """The nodes whose inputs the kernels round to int8, beyond what the dataset says."""
     kernels: tuple[KernelChoice, ...]
     stages: tuple[Stage, ...]
 

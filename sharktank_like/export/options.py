@@ -28,6 +28,7 @@ class ExportOptions:
     activation_dtype: str | None = None
     kv_cache_dtype: str | None = None
     top_k: int | None = None
+    exact: bool = False
     skip_prefill: bool = False
     skip_decode: bool = False
 

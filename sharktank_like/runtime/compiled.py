@@ -7,7 +7,7 @@ from typing import Any
 from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.manifest import Manifest
 from sharktank_like.runtime.calls import Call, Engine, Kind, Limits, Scores
-from sharktank_like.runtime.devices import Devices, Placement
+from sharktank_like.runtime.devices import Placement, open_devices
 from sharktank_like.runtime.session import Session
 from sharktank_like.support.tokenizer import Tokenizer
 
@@ -42,15 +42,12 @@ class CompiledEngine(Engine):
             self.devices = placement.devices(manifest)
         else:
             self.devices = [placement.on_cpu(len(stage.devices)) for stage in manifest.stages]
-        self._opened: dict[Devices, tuple[Any, list[Any]]] = {}
         self.sessions = []
         for number in stages or range(len(manifest.stages)):
             stage, devices = manifest.stages[number], self.devices[number]
             bundle.require_files(stage)
-            if devices not in self._opened:
-                self._opened[devices] = devices.open()
             vmfb = (stand_ins or bundle.folder) / stage.vmfb
-            self.sessions.append(Session(bundle, stage, self._opened[devices][1], vmfb))
+            self.sessions.append(Session(bundle, stage, open_devices(devices), vmfb))
 
     def new_cache(self, page_count: int) -> list[list[Any]]:
         return [session.new_caches(page_count) for session in self.sessions]

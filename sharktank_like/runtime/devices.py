@@ -1,5 +1,6 @@
 """Chooses the IREE devices and threads, and tells whether this machine can run a bundle."""
 
+import ctypes
 import functools
 import platform
 import re
@@ -34,22 +35,13 @@ class Devices:
             names = [self.driver] * len(self.numbers)
         else:
             names = [f"{self.driver}://{find_gpus(self.driver)[n]['path']}" for n in self.numbers]
-        return [self._threads_flag, *(f"--device={name}" for name in names)]
-
-    def open(self) -> tuple[Any, list[Any]]:
-        """The driver, which must outlive them, and the devices."""
-        from iree.runtime import _binding
-
-        _binding.parse_flags(self._threads_flag)
-        driver = _binding.create_hal_driver(self.driver)  # get_driver would keep the old threads
-        found = driver.query_available_devices()
-        return driver, [driver.create_device(found[number]) for number in self.numbers]
+        return [self.threads_flag, *(f"--device={name}" for name in names)]
 
     def describe(self) -> str:
         return ", ".join(find_gpus(self.driver)[number]["name"] for number in self.numbers)
 
     @property
-    def _threads_flag(self) -> str:
+    def threads_flag(self) -> str:
         return f"--task_topology_group_count={self.threads or 0}"
 
 
@@ -116,6 +108,19 @@ class Placement:
     def _gpu_numbers(self, driver: str) -> tuple[int, ...]:
         listed = (self.device or "").partition("://")[2]
         return tuple(map(int, listed.split(",")) if listed else range(len(find_gpus(driver))))
+
+
+@functools.cache
+def open_devices(devices: Devices) -> list[Any]:
+    """Opened once and never closed: IREE crashes if a buffer outlives its device, as at exit."""
+    from iree.runtime import _binding
+
+    _binding.parse_flags(devices.threads_flag)
+    driver = _binding.create_hal_driver(devices.driver)  # get_driver would keep the old threads
+    found = driver.query_available_devices()
+    opened = [driver.create_device(found[number]) for number in devices.numbers]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((driver, opened)))
+    return opened
 
 
 def runtime_tool(name: str) -> str:

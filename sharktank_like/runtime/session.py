@@ -25,6 +25,10 @@ _TYPES = {  # IREE's type, and the numpy type that carries its bits
     "int64": (rt.HalElementType.INT_64, np.int64),
 }
 _MEMORY = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
+_STAGING = {
+    "memory_type": int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
+    "allowed_usage": int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED),
+}
 
 Array = NDArray[Any]
 
@@ -90,9 +94,19 @@ class Session:
         )
 
     def _download(self, view: Any, port: Port) -> Array:
-        raw = rt.HalBufferView(view.get_buffer(), [view.byte_length], rt.HalElementType.UINT_8)
-        data = np.array(rt.DeviceArray(self._devices[0], raw).to_host())  # outlives the device
-        return data.view(_TYPES[port.dtype][1]).reshape(view.shape)
+        """By hand, as `DeviceArray.to_host` knows no bfloat16, and fails on Vulkan's alignment."""
+        buffer, device = view.get_buffer(), self._devices[0]
+        if not buffer.allowed_usage() & int(rt.BufferUsage.MAPPING_SCOPED):
+            staging = device.allocator.allocate_buffer(
+                **_STAGING, allocation_size=buffer.byte_length()
+            )
+            semaphore = device.create_semaphore(0)
+            device.queue_copy(
+                buffer, staging, *(rt.HalFence.create_at(semaphore, n) for n in (0, 1))
+            )
+            semaphore.wait(1)
+            buffer = staging
+        return buffer.map().asarray(view.shape, np.dtype(_TYPES[port.dtype][1])).copy()
 
 
 def empty_array(port: Port, length: int) -> Array:

@@ -66,6 +66,17 @@ class PlanarQuantizedTensor(InferenceTensor):
         """A plane with one element per block."""
         return self._unpacked(key, self.planes[key].load())
 
+    def rows_of_plane(self, key: str) -> torch.Tensor:
+        """`unpacked_plane`, with a row of its own for each of the matrix's rows."""
+        data, block = self.unpacked_plane(key), self._blocks(key)[-2]
+        if block > 1:
+            return data.index_select(-2, self._block_numbers(len(self.shape) - 2, block))
+        return data.expand(*self.shape[:-1], -1)
+
+    def plane_width(self, key: str) -> int:
+        """The last size of `unpacked_plane`."""
+        return self.planes[key].shape[-1] if self._specs[key].bits == 8 else self._counts(key)[-1]
+
     def narrow(self, axis: int, span: range) -> Self:
         """Where a cut falls inside a block, both sides keep that block's values."""
         axis %= len(self.shape)

@@ -136,3 +136,27 @@ class StaticScaledQuantizer(Quantizer):
     @classmethod
     def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
         return cls(scale=planes["scale"].load(), dtype=parse_dtype(record["dtype"]), name=name)
+
+
+class RunQuantizer(Quantizer):
+    """int8 with a dynamic scale per run of 32 channels. Export adds it; no dataset holds one."""
+
+    LENGTH = 32
+
+    def __init__(self) -> None:
+        super().__init__(torch.int8, {}, "")
+
+    def scale_of(self, x: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
+        padded = torch.nn.functional.pad(x.abs(), (0, -x.shape[-1] % self.LENGTH))
+        scales = scale_for(padded.unflatten(-1, (-1, self.LENGTH)).amax(-1), self.dtype)
+        return scales.repeat_interleave(self.LENGTH, -1)[..., : x.shape[-1]]
+
+    def describe(self) -> str:
+        return f"to int8, dynamic per {self.LENGTH} channels"
+
+    def to_record(self) -> dict[str, Any]:
+        return {"length": self.LENGTH}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
+        return cls().named(name)

@@ -10,6 +10,7 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.export import bundle as files
+from sharktank_like.export.input_rounding import with_rounded_inputs
 from sharktank_like.models.decoder import Model
 from sharktank_like.runtime.compiled import limits_of
 from sharktank_like.runtime.devices import Placement
@@ -31,6 +32,9 @@ def validate_bundle(
     bundle.require_compiled()
     _require_same_shape(bundle, reference)
     manifest = bundle.manifest
+    reference = replace(
+        reference, theta=with_rounded_inputs(reference.theta, manifest.rounded_inputs)
+    )
     scenario, findings = plan(limits_of(manifest), prompt), Findings()
     with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
         outcomes, caveats = run_compiled(bundle, scenario, placement, Path(scratch))

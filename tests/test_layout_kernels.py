@@ -1,0 +1,91 @@
+"""Every layout, through each form of product and the lookup, against its own `dequantize`."""
+
+import pytest
+import torch
+
+import sharktank_like as stl
+from sharktank_like import ops
+from sharktank_like.export.bundle import Bundle
+from sharktank_like.export.targets import resolve_target
+from sharktank_like.ops.cpu.integers import has_integer_product
+from sharktank_like.runtime.validation.layer import run_layer
+from sharktank_like.types.quantizers import RunQuantizer
+from tests.helpers import error, random_tokens, write_llama
+from tests.layouts import LAYOUTS, random_tensor
+
+QUICK = [
+    "fp8 in tiles",
+    "int4 in groups of 128",
+    "int4 with a column index",
+    "int2 in supergroups",
+    "int6 in supergroups",
+]
+NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
+DEPTH = 300
+
+
+def leaves_in(name):
+    """Two weights to fuse and a stack, all cut inside a group, and a table."""
+    shapes = {"a": (45, 512), "b": (9, 512), "stack": (3, 40, 512)}
+    cut = range(116, 116 + DEPTH)
+    leaves = {
+        key: random_tensor(name, shape, len(key)).narrow(-1, cut) for key, shape in shapes.items()
+    }
+    return leaves | {"table": random_tensor(name, (140, 70)), "bias": torch.randn(9)}
+
+
+def products(x, theta, step):
+    weights, quantizer = [theta.tensor("a"), theta.tensor("b")], theta.optional_tensor("q")
+    a, b = ops.fused_linear(x, weights, [None, theta.tensor("bias")], quantizer)
+    step.tap("a", a)
+    return b
+
+
+def everything(x, theta, step):
+    experts = ops.top_k(ops.linear(x, theta.tensor("router")), 2)[1]
+    (y,) = ops.expert_linear(
+        ops.spread(x, 2), experts, [theta.tensor("stack")], theta.optional_tensor("q")
+    )
+    step.tap("experts", y)
+    step.tap("rows", ops.embedding(ops.top_k(x, 1)[1], theta.tensor("table"), x.dtype, 100))
+    return products(x, theta, step)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("target", "rows"), [("cpu", 1), ("cpu", 21), ("gfx950", 3)])
+def test_float_products_and_lookups(name, target, rows, caplog):
+    torch.manual_seed(0)
+    theta = stl.Theta(leaves_in(name) | {"router": torch.randn(3, DEPTH)})
+    report = stl.validate_layer(everything, theta, torch.randn(rows, DEPTH), target=target)
+    assert report.passed, report
+    assert "no kernel reads" not in caplog.text
+
+
+@pytest.mark.parametrize("name", [n for n in LAYOUTS if "fp8" not in n and "index" not in n])
+@pytest.mark.parametrize(("target", "rows"), [("cpu", 9), ("cpu:x86-64-v3", 1)])
+def test_integer_products(name, target, rows, tmp_path):
+    torch.manual_seed(0)
+    leaves = {"a": random_tensor(name, (45, DEPTH)), "b": random_tensor(name, (9, DEPTH), 1)}
+    if not has_integer_product(resolve_target("cpu"), leaves["a"]):
+        pytest.skip("integer products need x86")
+    quantizer = (
+        stl.DynamicScaledQuantizer(dtype=torch.int8) if "per channel" in name else RunQuantizer()
+    )
+    theta, x = (
+        stl.Theta(leaves | {"bias": torch.randn(9), "q": quantizer}),
+        torch.randn(rows, DEPTH),
+    )
+    got = run_layer(products, theta, {"x": x}, None, tmp_path, tmp_path, target).tap("a")
+    assert "llvm.x86" in (tmp_path / "layer.mlir").read_text()
+    assert error(got, ops.quantize(x, quantizer) @ leaves["a"].dequantize().T) < 1e-5
+
+
+def test_export_records_the_rounding_and_exact_turns_it_off(tmp_path):
+    source, tokens = write_llama(tmp_path / "m", num_hidden_layers=1), random_tokens(20)
+    options = {"scheme": "int4", "kv_cache_dtype": "float32", "skip_decode": True}
+    expected, errors = stl.LLM(stl.quantize(source, "int4")).logits(tokens), []
+    for exact in (False, True):
+        assert stl.build(source, tmp_path / "out", exact=exact, **options).passed
+        assert len(Bundle(tmp_path / "out").manifest.rounded_inputs) == (0 if exact else 7)
+        errors.append(error(stl.LLM(tmp_path / "out").logits(tokens), expected))
+    assert errors[1] < 1e-5 < errors[0] < 0.03
