@@ -85,7 +85,9 @@ def paged_attention(
             return first_position + query // heads
 
         def slope_of(query: Value) -> Value | None:
-            return code.vector(slopes, "f32").lane(first_head + query % heads) if slopes else None
+            if slopes is None:
+                return None
+            return code.read(trace.table("slopes", slopes)).load(first_head + query % heads)
 
         def query_in(tensor: Memory, query: Value) -> Memory:
             row = tensor.row(first_row + query // heads)
