@@ -305,3 +305,16 @@ def test_fbgemm_scales_llama_4s_experts_along_their_outputs(tmp_path):
     dataset.transform(lambda leaf: None if leaf.name.endswith("q_input") else leaf)
     tokens = random_tokens(24)
     assert error(stl.LLM(dataset).logits(tokens), model(torch.tensor([tokens])).logits[0]) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "activation"), [("falcon", "act"), ("bloom", "gelu_impl")])
+def test_awq_divides_the_results_of_an_ungated_activation(family, activation, tmp_path):
+    def rescale(state):
+        layer, scales = "transformer.h.1.mlp", torch.linspace(0.5, 2, 288)
+        state[f"{layer}.{activation}.scales"] = scales
+        state[f"{layer}.dense_4h_to_h.weight"] *= scales
+
+    source, tokens = families.write(family, tmp_path / "hf"), random_tokens(8)
+    config = {"quantization_config": stored_config("awq")}
+    folder = edited_copy(source, tmp_path / "awq", config, rescale)
+    assert error(stl.LLM(folder).logits(tokens), stl.LLM(source).logits(tokens)) < 1e-5

@@ -95,7 +95,8 @@ def test_its_own_models_keep_rotary_channels_apart(tmp_path):
     def as_its_own(properties, _):
         del properties["schema"], properties["llama.rope.freq_base"]
 
-    dataset = stl.load(edited(LLAMA, tmp_path / "m.irpa", as_its_own))
+    norm = {"output_norm.weight": ({"type_name": "PrimitiveTensor"}, {"": torch.ones(1, 64)})}
+    dataset = stl.load(edited(LLAMA, tmp_path / "m.irpa", as_its_own, norm))
     stored = Plane.from_entry(irpa.read(LLAMA)["blk.0.attn_q.bias"]).load()
     assert dataset.root_theta.tensor("blk.0.attn_q.bias").as_torch().equal(stored)
     assert dataset.properties["config"]["blocks"][0]["attention"]["rotary"]["base"] == 500000

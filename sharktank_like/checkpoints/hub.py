@@ -22,7 +22,11 @@ _NEEDED_FILES = [
     *SIDE_FILES,
 ]
 _STAND_INS = {
-    "model*.safetensors": ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
+    "model*.safetensors": [
+        "gptq_model*.safetensors",
+        "pytorch_model*.bin",
+        "pytorch_model.bin.index.json",
+    ],
     "tokenizer.json": list(OLDER_FILES),
 }
 """What to fetch for a model that lacks a file."""

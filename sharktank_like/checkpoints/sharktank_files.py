@@ -18,7 +18,7 @@ from sharktank_like.support.files import parse_json_object
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.planes import Plane
-from sharktank_like.types.tensors import Leaf
+from sharktank_like.types.tensors import Leaf, PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
 _INDEX_PREFIXES = ("__AMD_SHARK_", "__SHARK_")  # by release
@@ -44,6 +44,7 @@ def read_sharktank(path: Path, entries: Mapping[str, irpa.Entry]) -> Dataset:
         properties.get("hparams"),
     )
     if _architecture(family) in ARCHITECTURES and f"{family}block_count" in properties:
+        Settings(properties, str(path)).expect(use_qk_norm=False, attention_chunk_size=None)
         metadata, is_paired = _as_gguf(properties, family)
         return read_model(metadata, _as_our_nodes(leaves), path, is_paired)
     if isinstance(hparams, dict) and str(hparams.get("model_type")) in FAMILIES:
@@ -102,6 +103,8 @@ def _as_our_nodes(stored: Mapping[str, Leaf]) -> dict[str, Leaf]:
             leaves[f"{node}.q_input"] = leaf
         elif name.endswith(_OTHER_QUANTIZERS):
             unused.append(name)
+        elif name.endswith("norm.weight") and isinstance(leaf, PrimitiveTensor):
+            leaves[name] = PrimitiveTensor(leaf.as_torch().flatten())  # some are one row
         else:
             leaves[name] = leaf
     if unused:

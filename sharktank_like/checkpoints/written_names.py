@@ -1,8 +1,9 @@
 """Applies a family's name table backwards: from our nodes to a checkpoint's modules."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import torch
@@ -16,6 +17,7 @@ from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf
 
 _IN_BLOCK = re.compile(r"(?<=^blk\.)\d+")
+_PLANES_OF_A_STACK = 3
 
 
 def pattern_of(node: str) -> str:
@@ -39,6 +41,8 @@ def stored_modules(model: Model, translation: Translation) -> dict[str, dict[str
         for key in leaves.keys() - {"q_cache"}:
             parts[name, key].append((leaves[key], rows))
     modules: dict[str, dict[str, Leaf]] = defaultdict(dict)
+    # Experts are written in turn, so keeping one stack's planes saves rounding it for each.
+    load = functools.lru_cache(_PLANES_OF_A_STACK)(lambda plane: plane.load())
     for (name, key), found in sorted(parts.items(), key=lambda item: item[0][1] != "weight"):
         leaves_found, rows_found = zip(*found, strict=True)
         leaf = leaves_found[0] if rows_found[0] is None else _fused(leaves_found, rows_found, name)
@@ -46,16 +50,20 @@ def stored_modules(model: Model, translation: Translation) -> dict[str, dict[str
             modules[name][key] = leaf
             continue
         stacked = cast(InferenceTensor, parts[name, "weight"][0][0])
-        for number, own in enumerate(_unstacked(stacked)):
+        for number, own in enumerate(_unstacked(stacked, load)):
             modules[name.format(expert=number)][key] = own if key == "weight" else leaf
     return modules
 
 
-def _unstacked(stacked: InferenceTensor) -> Iterator[InferenceTensor]:
+def _unstacked(
+    stacked: InferenceTensor, load: Callable[[Plane], torch.Tensor]
+) -> Iterator[InferenceTensor]:
+    def part(plane: Plane, number: int) -> Plane:
+        return Plane(plane.shape[1:], plane.dtype, lambda: load(plane)[number % plane.shape[0]])
+
     for number in range(stacked.shape[0]):
-        one = stacked.narrow(0, range(number, number + 1))
-        planes = {k: p.map(lambda data: data[0], p.shape[1:]) for k, p in one.planes.items()}
-        yield one.with_planes(stacked.shape[1:], planes)
+        planes = {key: part(plane, number) for key, plane in stacked.planes.items()}
+        yield stacked.with_planes(stacked.shape[1:], planes)
 
 
 def _fused(leaves: Sequence[Leaf], rows: Sequence[Rows], name: str) -> Leaf:

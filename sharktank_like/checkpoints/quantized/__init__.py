@@ -32,7 +32,9 @@ def assemble(folder: Path, tensors: Mapping[str, InferenceTensor]) -> dict[str, 
     reader = find_reader(folder)
     if reader is None:
         return dict(tensors)
-    return read_modules(tensors, reader, f"the weights in {folder} do not fit their quantization")
+    leaves = read_modules(tensors, reader, f"the weights in {folder} do not fit their quantization")
+    gptq.move_activation_scales(leaves)
+    return leaves
 
 
 def find_reader(folder: Path) -> Reader | None:

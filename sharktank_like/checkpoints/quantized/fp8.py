@@ -67,11 +67,14 @@ def modelopt(config: Settings) -> Reader:
     is_static = config.choice("quant_algo", _MODELOPT_IS_STATIC)
     config.expect(kv_cache_quant_algo="FP8")
     config.section("kv_cache_scheme").expect(num_bits=8, type="float")
+    has_cache = "kv_cache_quant_algo" in config or "kv_cache_scheme" in config
 
     def read(module: Module) -> None:
         if _read_weight(module):
             _read_inputs(module, is_static)
         read_cache_scales(module)
+        if has_cache and module.name.endswith(".k_proj") and "q_cache" not in module:
+            module.notices.append("no KV scales are stored, so the cache stays in floats")
 
     return read
 

@@ -12,9 +12,12 @@ from sharktank_like.types.layouts import WHOLE, GroupedLayout
 from sharktank_like.types.packing import pack_bits, packed_size
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane, Shape
+from sharktank_like.types.tensors import Leaf, PrimitiveTensor
 
 _WORDS = [torch.int32]
 _STORED_ZERO_IS_LESS_BY = {"gptq": 1, "gptq_v2": 0}
+_ACTIVATION_SCALES = (".act.scales", ".gelu_impl.scales")
+_UNGATED_DOWN_PROJECTIONS = ("dense_4h_to_h", "fc_out")
 _LOST_ZEROS = (
     "GPTQ's first format cannot store a zero point of 0, and some packers damage its neighbours "
     "when they try; check this model's perplexity"
@@ -27,6 +30,7 @@ def gptq(config: Settings) -> Reader:
     less_by = config.choice(label, _STORED_ZERO_IS_LESS_BY, "gptq")
     bits, group = _read_bits(config, "bits", (2, 3, 4, 8)), _read_group(config, "group_size")
     varies, is_reordered = bool(config.get("dynamic")), config.flag("desc_act", False)
+    is_reordered = is_reordered and not config.flag("static_groups", False)
 
     def read(module: Module) -> None:
         if "qweight" not in module:
@@ -39,7 +43,9 @@ def gptq(config: Settings) -> Reader:
         codes = words.map(lambda w: words_to_bytes(w.T, layout.bits, shape[1]), size, torch.uint8)
         planes = {"codes": codes, "scale": scale, **_true_zeros(module, zero, layout.bits, less_by)}
         if "g_idx" in module or (is_reordered and layout.group != WHOLE):
-            planes |= take_index(module, "g_idx", shape[1], layout.group)
+            # Experts must be stored alike, even one whose order happens to be plain.
+            is_kept = is_reordered and ".experts." in module.name
+            planes |= take_index(module, "g_idx", shape[1], layout.group, is_kept)
         module.leaves["weight"] = grouped_weight(shape, layout, planes)
 
     return read
@@ -76,6 +82,17 @@ def awq(config: Settings) -> Reader:
     return read
 
 
+def move_activation_scales(leaves: dict[str, Leaf]) -> None:
+    """With no gate to fold them into, AWQ keeps scales that divide the activation's results."""
+    for name in [name for name in leaves if name.endswith(_ACTIVATION_SCALES)]:
+        layer, scales = name.rsplit(".", 2)[0], leaves[name]
+        for reader in (f"{layer}.{down}" for down in _UNGATED_DOWN_PROJECTIONS):
+            if f"{reader}.weight" in leaves and isinstance(scales, PrimitiveTensor):
+                factors = scales.planes["data"].map(lambda s: 1 / s.float(), dtype=torch.float32)
+                leaves[f"{reader}.premul_input"] = PrimitiveTensor(factors)
+                del leaves[name]
+
+
 def grouped_weight(
     shape: Shape, layout: GroupedLayout, planes: dict[str, Plane]
 ) -> PlanarQuantizedTensor:
@@ -86,13 +103,15 @@ def grouped_weight(
     return PlanarQuantizedTensor(shape, layout, planes)
 
 
-def take_index(module: Module, key: str, inputs: int, group: int) -> dict[str, Plane]:
+def take_index(
+    module: Module, key: str, inputs: int, group: int, is_kept: bool = False
+) -> dict[str, Plane]:
     """The plane that gives each column's group, unless the columns are in order anyway."""
     index = module.take(key, (torch.int32, torch.int64), (inputs,)).load().int()
     in_order = torch.arange(inputs, dtype=torch.int32) // (group or inputs)
     if index.min() < 0 or index.max() > in_order[-1]:
         module.refuse(f"has a {key} that points outside its {int(in_order[-1]) + 1} groups")
-    return {} if index.equal(in_order) else {"group_index": Plane.of(index[None])}
+    return {} if index.equal(in_order) and not is_kept else {"group_index": Plane.of(index[None])}
 
 
 def _read_bits(config: Settings, key: str, supported: tuple[int, ...]) -> int:

@@ -25,4 +25,5 @@ def unpack_words(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
 def pack_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
     data = codes if bits == 8 else pack_bits(codes, bits)
     missing = 4 * word_count(codes.shape[-1], bits) - data.shape[-1]
-    return functional.pad(data, (0, missing)).flatten().view(torch.int32).view(len(codes), -1)
+    words = functional.pad(data, (0, missing)).contiguous().view(-1).view(torch.int32)
+    return words.view(len(codes), -1)
