@@ -26,6 +26,24 @@ CASES = {
 }
 
 
+class Remembered:
+    """An engine that runs each call once: every case scores the same windows."""
+
+    def __init__(self, engine) -> None:
+        self._engine, self._scores, self._history = engine, {}, b""
+        self.limits, self.tokenizer = engine.limits, engine.tokenizer
+
+    def new_cache(self, page_count):
+        self._history = b""
+        return self._engine.new_cache(page_count)
+
+    def run(self, call, cache):
+        self._history += call.tokens.tobytes()
+        if self._history not in self._scores:
+            self._scores[self._history] = self._engine.run(call, cache)
+        return self._scores[self._history]
+
+
 def options_for(case: dict, calibration: str) -> QuantizeOptions:
     scheme, options = SCHEMES.get(case["scheme"]), dict(case)
     if scheme and scheme.codes == INT4:
@@ -46,7 +64,7 @@ def main() -> None:
     args = parser.parse_args()
 
     text, dataset = read_text(args.text), stl.load(args.model)
-    baseline = open_engine(dataset, Placement())
+    baseline = Remembered(open_engine(dataset, Placement()))
     print("| Flags | Size | Perplexity | KL | Top-1 | CPU-seconds |\n|---|---|---|---|---|---|")
     for case in args.cases:
         options = options_for(CASES[case], args.calibration)

@@ -186,8 +186,8 @@ def test_eight_tokens_with_a_dead_channel_and_twins(tmp_path, scheme, caplog):
     dataset, report = quantize_with_report(source, scheme, **samples)
     assert error(logits(dataset), logits(source)) < 0.3
     if SCHEMES[scheme].codes == "int4":
-        assert "blk.0.attn_v: plain rounding of inputs that were 0" in str(report)
-        assert "fewer tokens than it has inputs" in caplog.text
+        assert "blk.0.attn_v: plain rounding of the columns whose input was always 0" in str(report)
+        assert "fewer tokens than input channels" in caplog.text
 
 
 def test_a_failed_factorization_is_reported(llama, samples, monkeypatch, caplog):

@@ -119,10 +119,8 @@ class _Calibrator:
         if dtype is None or stage.block is None:
             return quantizers
         for node, amax in observer.cached_amax.items():
-            heads = (amax / rescaling.of_outputs.get(node, 1)).view(
-                stage.block.attention.kv_head_count, -1
-            )
-            scale = scale_for(heads.amax(1), dtype)
+            rescaled = amax / rescaling.of_outputs.get(node, 1)
+            scale = scale_for(rescaled.view(-1, stage.block.attention.head_dim).amax(1), dtype)
             quantizers[f"{node}.q_cache"] = StaticScaledQuantizer(scale=scale, dtype=dtype)
         return quantizers
 

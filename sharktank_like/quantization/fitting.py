@@ -1,6 +1,5 @@
 """Rounds one node, given what its input was like, and measures what that costs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ from sharktank_like.quantization.catalog import INT4, Scheme
 from sharktank_like.quantization.gptq import Compensation, damped_gram
 from sharktank_like.quantization.grids import GridFitter, fits_f16_scales, layout_for
 from sharktank_like.quantization.observing import Observed
-from sharktank_like.quantization.report import LayerError, QuantizationReport
+from sharktank_like.quantization.report import LayerError, QuantizationReport, relative_error
 from sharktank_like.quantization.rounding import dynamic_quantizer, grouped_tensor, round_weight
 from sharktank_like.quantization.statistics import Statistics
 from sharktank_like.types.dtypes import parse_dtype
@@ -29,14 +28,12 @@ class NodeFitter:
         self, weight: torch.Tensor, observed: Observed, factors: torch.Tensor | None
     ) -> dict[str, Leaf]:
         """The node's leaves. `weight` has had `factors` applied, and `observed` has not."""
-        seen, matrices = (
-            observed.by_expert or [observed.overall],
-            weight.view(-1, *weight.shape[-2:]),
-        )
+        seen = observed.by_expert or [observed.overall]
+        matrices = weight.view(len(seen), *weight.shape[-2:])
         factors = (weight.new_ones(1) if factors is None else factors).expand(len(seen), -1)
         quantizer = self._quantizer([s.amax / f for s, f in zip(seen, factors, strict=True)])
         plain_quantizer, fitter = self._quantizer([s.amax for s in seen]), self._fitter(weight)
-        parts, squares = [], torch.zeros(2, 2)
+        parts, squares, plain_squares = [], torch.zeros(2), torch.zeros(2)
         for number, (matrix, raw, own) in enumerate(zip(matrices, seen, factors, strict=True)):
             label = f"{self.name}[{number}]" if observed.by_expert else self.name
             statistics = raw.divided_by(own)
@@ -44,20 +41,17 @@ class NodeFitter:
             parts.append(rounded)
             if raw.count:
                 plain = self._plain(matrix / own, fitter)
-                squares[0] += _squares(rounded, quantizer, goal, statistics.sample)
-                squares[1] += _squares(plain, plain_quantizer, matrix / own, raw.sample)
-        errors = (squares[:, 0] / squares[:, 1]).nan_to_num(0, 0).sqrt()
-        self.report.errors[self.name] = LayerError(*errors.tolist())
+                squares += _squares(rounded, quantizer, goal, statistics.sample)
+                plain_squares += _squares(plain, plain_quantizer, matrix / own, raw.sample)
+        self.report.errors[self.name] = LayerError(*map(relative_error, (squares, plain_squares)))
         leaves = {"weight": stack(parts, self.name) if observed.by_expert else parts[0]}
         return {**leaves, **({"q_input": quantizer} if quantizer else {})}
 
-    def _quantizer(self, amaxes: Sequence[torch.Tensor]) -> Quantizer | None:
+    def _quantizer(self, amaxes: list[torch.Tensor]) -> Quantizer | None:
         if self.scheme.inputs != "static":
             return dynamic_quantizer(self.scheme)
-        dtype = parse_dtype(self.scheme.codes)
-        return StaticScaledQuantizer(
-            scale=scale_for(torch.cat([*amaxes]).amax(), dtype), dtype=dtype
-        )
+        dtype, amax = parse_dtype(self.scheme.codes), torch.cat(amaxes).amax()
+        return StaticScaledQuantizer(scale=scale_for(amax, dtype), dtype=dtype)
 
     def _fitter(self, weight: torch.Tensor) -> GridFitter | None:
         if self.scheme.codes != INT4:
@@ -83,11 +77,9 @@ class NodeFitter:
         if fitter is None or not self.scheme.needs_calibration or statistics.count == 0:
             return self._plain(weight, fitter), weight
         if statistics.count < weight.shape[1]:
-            self.report.fall_back(
-                label, "strong damping, as it saw fewer tokens than it has inputs"
-            )
+            self.report.fall_back(label, "strong damping, for fewer tokens than input channels")
         if not statistics.amax.all():
-            self.report.fall_back(label, "plain rounding of inputs that were 0 for every token")
+            self.report.fall_back(label, "plain rounding of the columns whose input was always 0")
         if not self.scheme.compensates:
             grid = fitter.clipped(weight, damped_gram(statistics))
             return grouped_tensor(fitter.codes(weight, grid), grid, fitter), weight
@@ -102,7 +94,7 @@ class NodeFitter:
 def _squares(
     rounded: InferenceTensor, quantizer: Quantizer | None, goal: torch.Tensor, x: torch.Tensor
 ) -> torch.Tensor:
-    """The squared norms of the result's error, and of the result."""
+    """Of the result on `x`, for `relative_error`."""
     inputs, exact = x if quantizer is None else ops.quantize(x, quantizer), x @ goal.T
     error = inputs @ rounded.dequantize().to(x.device).T - exact
     return torch.stack([error.square().sum(), exact.square().sum()]).cpu()

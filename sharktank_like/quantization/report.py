@@ -12,6 +12,11 @@ from sharktank_like.types.theta import Theta
 _WORST_SHOWN, _LAYERS_NAMED = 5, 3
 
 
+def relative_error(squares: torch.Tensor) -> float:
+    """From the squared norms of an error and of the exact value, which may be all zeros."""
+    return float((squares[0] / squares[1]).sqrt()) if squares[1] > 0 else 0.0
+
+
 @dataclass(frozen=True)
 class LayerError:
     error: float
@@ -41,7 +46,7 @@ class QuantizationReport:
             after, squares = quantized.tensor(node, "weight"), torch.zeros(2, dtype=torch.float64)
             for (_, exact), (_, got) in zip(before.slabs(), after.slabs(), strict=True):
                 squares += torch.stack([(got - exact).norm(), exact.float().norm()]).square()
-            self.errors[node] = LayerError(float((squares[0] / squares[1]).nan_to_num().sqrt()))
+            self.errors[node] = LayerError(relative_error(squares))
         self.unmeasured.clear()
 
     def fallback_lines(self) -> list[str]:
