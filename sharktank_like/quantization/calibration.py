@@ -12,7 +12,7 @@ from sharktank_like.quantization.folding import Rescaling, find_rescaling
 from sharktank_like.quantization.observing import Observer
 from sharktank_like.quantization.report import QuantizationReport
 from sharktank_like.quantization.selection import Plan
-from sharktank_like.quantization.spilling import spill
+from sharktank_like.quantization.spilling import return_freed_memory, spill
 from sharktank_like.quantization.stages import Stage, Tensors, stages_of, whole_sequence
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import track
@@ -40,6 +40,7 @@ def calibrate(
         before = {name.removeprefix(stage.prefix): leaves.pop(name) for name in own}
         after = calibrator.advance(stage, before)
         leaves |= {stage.prefix + name: leaf for name, leaf in after.items()}
+        return_freed_memory()
     return Theta({name: leaves[name] for name in _in_order(leaves, model)})
 
 
