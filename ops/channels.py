@@ -59,7 +59,8 @@ class Channels:
         return trace.parameter(f"scales*{factor:g}", pack, *weights)
 
     def biases(self, trace: Trace, biases: Sequence[InferenceTensor | None]) -> Symbol | None:
-        """f32 [count], with zeros for the matrices that have no bias."""
+        """f32 [count], from the first of `biases`, with zeros for the matrices that have none."""
+        biases = biases[: len(self.spans)]
         spans = [span for span, bias in zip(self.spans, biases, strict=True) if bias]
 
         def pack(*present: InferenceTensor) -> Plane:

@@ -7,11 +7,12 @@ from pathlib import Path
 from sharktank_like.export.bundle import CONFIG
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import refuse_overwriting, replacing
 from sharktank_like.support.reporting import notice
 from sharktank_like.tools import _arguments as arguments
-from sharktank_like.tools._command import Command, show
+from sharktank_like.tools._command import Command, add_switch, show
 from sharktank_like.tools._quantization import add_quantization
 
 
@@ -26,11 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output-config", type=Path, metavar="FILE", help="also put config.json here"
     )
+    add_switch(parser, "--shapes-only", "read only config.json, and write no parameters")
     add_quantization(parser, default_scheme="none")
     arguments.add_export(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    from sharktank_like.export.memory_plan import plan_memory
     from sharktank_like.runtime.building import export
 
     source = args.source or args.irpa_file or args.gguf_file
@@ -43,20 +46,20 @@ def run(args: argparse.Namespace) -> None:
         refuse_overwriting(source, path)
     quantization = QuantizeOptions(**arguments.given(args, QuantizeOptions))
     source = arguments.with_config(args, source, output)
-    bundle = export(
-        source, output, quantization, ExportOptions(**arguments.given(args, ExportOptions))
-    )
+    options = ExportOptions(**arguments.given(args, ExportOptions))
+    bundle = export(source, output, quantization, options, shapes_only=args.shapes_only)
     stage = bundle.manifest.stages[0]
     for name, path in ((stage.mlir, args.output_mlir), (CONFIG, args.output_config)):
         if path is not None:
             with replacing(path) as temporary:
                 shutil.copyfile(bundle.folder / name, temporary)
-    if args.output_mlir:
+    if args.output_mlir and not args.shapes_only:
         archives = ", ".join(str(bundle.folder / device.archive) for device in stage.devices)
         notice(f"this MLIR takes its parameters from {archives}, not from the source")
-    entries = bundle.manifest.entries
+    entries, memory = bundle.manifest.entries, plan_memory(bundle.manifest)
     text = f"Exported {', '.join(entries)} for {bundle.manifest.target} to {output}"
-    show(args, {"bundle": str(output), "entries": entries}, text)
+    record = {"bundle": str(output), "entries": entries, "memory": records.to_json(memory)}
+    show(args, record, f"{text}\n{memory}")
 
 
 main = Command(__doc__, add_arguments, run)

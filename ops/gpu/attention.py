@@ -38,7 +38,7 @@ def matrix_attention(
     temperature: Temperature | None,
 ) -> Symbol:
     plan = _Plan(q, cache, batch)
-    products = _multiply("attention_scores", plan.queries(), plan.keys())
+    products = _multiply("attention_scores", plan.queries(), plan.keys(), [plan.depth])
 
     def score(code: Dispatch, row: Value, key: Value) -> Value:
         query = plan.query(code, row)
@@ -69,7 +69,8 @@ def matrix_attention(
     totals = reduce_rows(
         trace, "attention_total", rows, slots, "sum", lambda c, *at: c.at(weights, *at)
     )
-    return plan.results(_multiply("attention_values", weights, plan.values()), totals)
+    pages = batch.page_ids.shape[1], cache.geometry.stride
+    return plan.results(_multiply("attention_values", weights, plan.values(), pages), totals)
 
 
 @dataclass(frozen=True)
@@ -152,9 +153,11 @@ class _Plan:
         return cached(code, self.cache, token, part, head, channel.at_most(self.dim - 1))
 
 
-def _multiply(name: str, left: Symbol, right: Symbol) -> Symbol:
+def _multiply(name: str, left: Symbol, right: Symbol, summed: Sequence[Size]) -> Symbol:
+    """`summed` factors the last axis. IREE needs a fixed size innermost for matrix instructions."""
     code, element = Dispatch(left.trace, name), ELEMENT_TYPES[left.dtype]
-    a, b = (code.load(x, [code.size(size) for size in x.shape], element) for x in (left, right))
+    inner = [code.size(size, tokens=False) for size in summed]
+    a, b = (code.load(x, [*map(code.size, x.shape[:-1]), *inner], element) for x in (left, right))
     result = left.trace.new((*left.shape[:-1], right.shape[1]), torch.float32)
-    code.store(code.multiply(a, b), result)
+    code.store(code.multiply(a, b, len(summed)), result)
     return result

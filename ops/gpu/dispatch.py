@@ -133,12 +133,12 @@ class Dispatch(Executable):
 
     def map(self, shape: Sequence[Size], element: Callable[..., Value]) -> Tensor:
         """`element` takes an index per axis."""
-        return self._generic(shape, None, lambda axes, _: element(*axes))
+        return self._generic(shape, (), lambda axes, _: element(*axes))
 
     def reduce(
-        self, shape: Sequence[Size], length: Size, kind: str, term: Callable[..., Value]
+        self, shape: Sequence[Size], lengths: Sequence[Size], kind: str, term: Callable[..., Value]
     ) -> Tensor:
-        """The f32 `sum` or `max` of `term` over one more index, which runs up to `length`."""
+        """The f32 `sum` or `max` of `term` over further indices, which run up to `lengths`."""
 
         def combine(axes: Sequence[Value], total: Value) -> Value:
             value = term(*axes)
@@ -148,18 +148,19 @@ class Dispatch(Executable):
                 else self.op(f"arith.maximumf {value}, {total} : f32", "f32")
             )
 
-        return self._generic(shape, (length, 0 if kind == "sum" else LOWEST), combine)
+        return self._generic(shape, lengths, combine, 0 if kind == "sum" else LOWEST)
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        """[..., M, K] times [..., N, K], summed in f32."""
+    def multiply(self, left: Tensor, right: Tensor, summed_axes: int = 1) -> Tensor:
+        """[..., M, K] times [..., N, K], summed in f32. K may be several axes."""
 
         def term(*axes: Value) -> Value:
-            *batch, m, n, k = axes
-            return self.read(left, *batch, m, k).to("f32") * self.read(right, *batch, n, k).to(
+            (*batch, m, n), k = axes[:-summed_axes], axes[-summed_axes:]
+            return self.read(left, *batch, m, *k).to("f32") * self.read(right, *batch, n, *k).to(
                 "f32"
             )
 
-        return self.reduce((*left.shape[:-1], right.shape[-2]), left.shape[-1], "sum", term)
+        shape = (*left.shape[:-summed_axes], right.shape[-summed_axes - 1])
+        return self.reduce(shape, left.shape[-summed_axes:], "sum", term)
 
     def _subspan(
         self, x: Symbol, shape: Sequence[Size], element: str, access: str
@@ -189,27 +190,29 @@ class Dispatch(Executable):
     def _generic(
         self,
         shape: Sequence[Size],
-        reduction: tuple[Size, float] | None,
+        summed: Sequence[Size],
         body: Callable[[Sequence[Value], Value], Value],
+        start: float = 0,
     ) -> Tensor:
         outside, self.lines, self._operands = self.lines, [], {}
-        axes = [self._axis(number) for number in range(len(shape) + bool(reduction))]
+        axes = [self._axis(number) for number in range(len(shape) + len(summed))]
         total = Value(self, self.new_name(), "f32")
         value = body(axes, total)
         inside, self.lines = self.lines, outside
 
         result = self._empty(shape, value.element)
         loops = [f"d{axis.number}" for axis in axes]
-        if reduction:
-            length, start = reduction
+        if summed:
             result = self._filled(result, start)
             if not any(loops[-1] in access for _, access in self._operands):
-                bound = self._empty([length], "f32")  # linalg finds a loop's length on an operand
+                bound = self._empty(
+                    summed[-1:], "f32"
+                )  # linalg finds a loop's length on an operand
                 self._operands[bound, loops[-1]] = self.new_name()
 
         accesses = [*(access for _, access in self._operands), ", ".join(loops[: len(shape)])]
         maps = ", ".join(f"affine_map<({', '.join(loops)}) -> ({access})>" for access in accesses)
-        kinds = ", ".join(['"parallel"'] * len(shape) + ['"reduction"'] * bool(reduction))
+        kinds = ", ".join(['"parallel"'] * len(shape) + ['"reduction"'] * len(summed))
         tensors = [tensor for tensor, _ in self._operands]
         names, types = ", ".join(t.name for t in tensors), ", ".join(t.type for t in tensors)
         arguments = [f"{name}: {tensor.element}" for (tensor, _), name in self._operands.items()]
@@ -267,7 +270,7 @@ def reduce_rows(
     """A dispatch that gives f32 [*rows, 1]: for each row, the `sum` or `max` of its terms."""
     result, code = trace.new((*rows, 1), torch.float32), Dispatch(trace, name)
     count = code.size(result.count_rows())
-    code.store(code.reduce([count], code.size(length), kind, lambda *at: term(code, *at)), result)
+    code.store(code.reduce([count], [code.size(length)], kind, lambda *at: term(code, *at)), result)
     return result
 
 

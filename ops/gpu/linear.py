@@ -8,9 +8,9 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.channels import is_scaled_per_channel, round_up
 from sharktank_like.ops.elements import narrow, nearest_code
-from sharktank_like.ops.gpu.dispatch import Dispatch, compute, reduce_rows
+from sharktank_like.ops.gpu.dispatch import Dispatch, compute
 from sharktank_like.ops.gpu.rounding import row_scales
-from sharktank_like.ops.gpu.weights import Grouped, Stacked, is_grouped, laid_out
+from sharktank_like.ops.gpu.weights import Grouped, Stacked, is_readable, laid_out
 from sharktank_like.ops.mlir import Size, Value
 from sharktank_like.ops.registry import Target
 from sharktank_like.ops.tracing import DECODED_AT_EXPORT, ELEMENT_TYPES, Symbol, Trace
@@ -28,7 +28,6 @@ _FORMS = {
     "matrix_rounded_float": "these weights are rounded to the type of the activations",
     "decoded_at_export": DECODED_AT_EXPORT,
 }
-_EXPERTS = "experts get no matrix instructions on a GPU: each token's choices are multiplied alone"
 
 
 def _form(
@@ -43,7 +42,7 @@ def _form(
         return (
             "matrix_float" if x.dtype in (weight.dtype, torch.float32) else "matrix_rounded_float"
         )
-    if not is_scaled_per_channel(weight) and not is_grouped(weight):
+    if not is_readable(weight):
         return "decoded_at_export"
     if not weight.dtype.is_floating_point:
         return "matrix_decoded_integers"
@@ -72,10 +71,8 @@ def matrix_product(
 
     results: list[Symbol] = []
     for matrix in matrices:
-        own_biases = biases[len(results) :][: len(matrix.channels.spans)]
-        output = _multiply(
-            left, scales, matrix, matrix.channels.biases(trace, own_biases), x, dtype or x.dtype
-        )
+        own_biases = matrix.channels.biases(trace, biases[len(results) :])
+        output = _multiply(left, scales, matrix, own_biases, x, dtype or x.dtype)
         results += matrix.channels.split(output)
     return results
 
@@ -155,49 +152,6 @@ def _first_rows(padded: Symbol, like: Symbol) -> Symbol:
         return code.at(padded, row + 0, column)
 
     return compute(padded.trace, "unpad", (*like.shape[:-1], padded.width), padded.dtype, element)
-
-
-@ops.expert_linear.kernel("gpu", drawback=_EXPERTS)
-def expert_rows(
-    trace: Trace,
-    x: Symbol,
-    experts: Symbol,
-    weights: Sequence[InferenceTensor],
-    quantizer: Quantizer | None,
-    amax: Symbol | None,
-    dtype: torch.dtype | None,
-) -> list[Symbol]:
-    inputs = x if quantizer is None else trace.apply(ops.quantize, x, quantizer, amax)
-    return [
-        part
-        for matrix in laid_out(trace, weights, x.dtype)
-        for part in matrix.channels.split(
-            _multiply_by_experts(inputs, experts, matrix, weights[0].shape[0], dtype or x.dtype)
-        )
-    ]
-
-
-def _multiply_by_experts(
-    x: Symbol, experts: Symbol, matrix: Stacked | Grouped, expert_count: int, dtype: torch.dtype
-) -> Symbol:
-    count, scales = matrix.channels.count, matrix.scales(of_codes=False)
-
-    def expert_of(code: Dispatch, row: Value) -> Value:
-        return code.item(experts, row).at_least(0).at_most(expert_count - 1)
-
-    def term(code: Dispatch, place: Value, column: Value) -> Value:
-        row, channel = place // count, place % count
-        return code.at(x, row, column) * matrix.unscaled(
-            code, channel, column, expert_of(code, row)
-        )
-
-    def finish(code: Dispatch, row: Value, channel: Value) -> Value:
-        value = code.item(sums, row * count + channel)
-        return value if scales is None else value * code.at(scales, expert_of(code, row), channel)
-
-    shape = (*x.shape[:-1], count)
-    sums = reduce_rows(x.trace, "experts", shape, x.width, "sum", term)
-    return compute(x.trace, "experts_scale", shape, dtype, finish)
 
 
 @ops.embedding.kernel("gpu")

@@ -9,7 +9,7 @@ from sharktank_like.checkpoints.tokenizer_files import OLDER_FILES
 from sharktank_like.support.errors import InputError
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_FILE_SUFFIXES = (".gguf", ".irpa", ".safetensors", ".json")
+_FILE_SUFFIXES = (".gguf", ".irpa", ".safetensors", ".json", ".pt", ".pth", ".bin")
 _NEEDED_FILES = [
     "config.json",
     "generation_config.json",
@@ -32,11 +32,14 @@ _STAND_INS = {
 """What to fetch for a model that lacks a file."""
 
 
-def could_be_name(source: str) -> bool:
-    return bool(_NAME.fullmatch(source)) and not source.endswith(_FILE_SUFFIXES)
+def is_name(source: object) -> bool:
+    """A file or folder of that name comes first."""
+    if not isinstance(source, str) or source.endswith(_FILE_SUFFIXES):
+        return False
+    return bool(_NAME.fullmatch(source)) and not Path(source).exists()
 
 
-def download(name: str) -> Path:
+def download(name: str, *, weights: bool = True) -> Path:
     """Fetches what we need of a model into the hub's cache, and returns the folder."""
     import huggingface_hub
     from huggingface_hub import errors
@@ -44,6 +47,8 @@ def download(name: str) -> Path:
     not_here = f"{name} is not a file or folder here"
     try:
         config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
+        if not weights:
+            return config.parent
         translate_config(config.parent)  # refuse a model before downloading its weights
         find_reader(config.parent)
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_NEEDED_FILES))

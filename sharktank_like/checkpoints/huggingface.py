@@ -18,20 +18,27 @@ from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.tensors import InferenceTensor
 
 
-def translate_config(folder: Path) -> Translation:
-    if (folder / "manifest.json").exists() and (folder / "model.mlir").exists():
+def read_config(path: Path) -> Settings:
+    folder = path.parent
+    if (folder / "manifest.json").exists() and any(folder.glob("model*.mlir")):
         raise InputError(f"{folder} is a bundle; this needs the checkpoint or dataset behind it")
-    path = folder / "config.json"
-    config = Settings(read_json(path), str(path))
+    return Settings(read_json(path), str(path))
+
+
+def translate(config: Settings) -> Translation:
     config.expect(is_causal=True)
     return config.choice("model_type", FAMILIES)(config)
+
+
+def translate_config(folder: Path) -> Translation:
+    return translate(read_config(folder / "config.json"))
 
 
 def read_folder(folder: Path) -> Dataset:
     translation = translate_config(folder)
     stored = assemble(folder, _read_tensors(folder))
     theta = rename(stored, translation, f"the weights in {folder} do not fit its config.json")
-    model = Model(translation.decoder, theta, read_tokenizer(folder), _end_tokens(folder))
+    model = Model(translation.decoder, theta, read_tokenizer(folder), read_end_tokens(folder))
     return model.to_dataset()
 
 
@@ -41,7 +48,7 @@ def _read_tensors(folder: Path) -> dict[str, InferenceTensor]:
     return read_safetensors(folder)
 
 
-def _end_tokens(folder: Path) -> tuple[int, ...]:
+def read_end_tokens(folder: Path) -> tuple[int, ...]:
     for path in (folder / "generation_config.json", folder / "config.json"):
         config = Settings(read_json(path) if path.exists() else {}, str(path))
         tokens = config.get("eos_token_id", config.section("text_config").get("eos_token_id"))

@@ -12,7 +12,6 @@ from sharktank_like.types.dataset import INDEX_ENTRY, Dataset
 Source = Dataset | PathLike
 
 _TORCH_MAGICS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # since torch 1.6, and before
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 _META_WEIGHTS = "consolidated.00.pth"
 
 
@@ -34,8 +33,7 @@ def load(source: Source, *, config: PathLike | None = None) -> Dataset:
     path = Path(source).expanduser()
     if path.is_dir():
         return read_folder(path)
-    is_name = isinstance(source, str) and hub.could_be_name(source)
-    if is_name and not path.exists() and path.suffix not in _TORCH_SUFFIXES:
+    if hub.is_name(source):
         return read_folder(hub.download(str(source)))
     return _read_file(path)
 

@@ -77,6 +77,10 @@ class Bundle:
     def require_compiled(self) -> None:
         compile_again = f"run `sharktank-like compile {shlex.quote(str(self.folder))}`"
         compilation = self.manifest.compilation
+        if not self.manifest.origin.has_weights:
+            raise InputError(
+                f"{self.folder} was exported with --shapes-only, so it has no weights to run"
+            )
         if compilation is None:
             raise InputError(f"{self.folder} is not compiled; {compile_again}")
         runtime = metadata.version("iree-base-runtime")

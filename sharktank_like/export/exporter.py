@@ -49,6 +49,9 @@ def export_model(
         )
         for n, run in enumerate(runs)
     ]
+    for module, stage in written if origin.has_weights else ():
+        for rank, device in enumerate(stage.devices):
+            module.write_parameters(rank, folder / device.archive)
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         origin=origin,
@@ -101,7 +104,7 @@ def _write_stage(
             archive=f"parameters{suffix}.irpa",
             cache=plan.cache(rank),
             page_elements=plan.geometry(rank).page_elements,
-            parameters=module.write_parameters(rank, folder / f"parameters{suffix}.irpa"),
+            parameters=module.parameter_types(rank),
         )
         for rank, suffix in enumerate(suffixes)
     )

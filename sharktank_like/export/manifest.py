@@ -101,9 +101,13 @@ class Origin:
 
     source: str | None
     """A hub name or an absolute path. None if the dataset is in the bundle."""
-    fingerprint: str
-    """Of `source`, before quantization."""
+    fingerprint: str | None
+    """Of `source`, before quantization. None if only its shapes were read."""
     quantization: QuantizeOptions
+
+    @property
+    def has_weights(self) -> bool:
+        return self.fingerprint is not None
 
 
 @dataclass(frozen=True)

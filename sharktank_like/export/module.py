@@ -115,10 +115,12 @@ class Module:
             text = "\n\n".join([f"module @{MODULE_NAME} {{", *parts, "}\n"])
             temporary.write_text(text, encoding="utf-8")
 
-    def write_parameters(self, rank: int, path: Path) -> dict[str, irpa.TensorType]:
+    def parameter_types(self, rank: int) -> dict[str, irpa.TensorType]:
+        return {name: plane.tensor_type for name, plane in self._planes[rank].items()}
+
+    def write_parameters(self, rank: int, path: Path) -> None:
         entries = [plane.to_entry(name) for name, plane in self._planes[rank].items()]
         irpa.write(path, entries, f"Writing {path.name}")
-        return {entry.name: entry.type for entry in entries if entry.type}
 
     def _global(self, rank: int, name: str) -> str:
         return _quoted(f"rank{rank}.{name}" if self.library.device_count > 1 else name)

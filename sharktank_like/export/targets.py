@@ -24,41 +24,41 @@ _PORTABLE_VULKAN = (
 
 
 def _gpu(name: str, driver: str, flag: str, *features: str) -> Target:
-    return Target(name, "gpu", frozenset(features), (f"--iree-hal-target-device={driver}", flag))
+    flags = (f"--iree-hal-target-device={driver}", flag)
+    return Target(name, "gpu", frozenset(["matrix", "bf16", *features]), flags)
 
 
 GPU_TARGETS = {
     target.name: target
     for target in (
-        _gpu("gfx950", "hip", "--iree-rocm-target=gfx950", "bf16", "fp8"),
-        _gpu("gfx942", "hip", "--iree-rocm-target=gfx942", "bf16", "fp8", "fnuz"),
-        _gpu("gfx1201", "hip", "--iree-rocm-target=gfx1201", "bf16", "fp8"),
-        _gpu("gfx1100", "hip", "--iree-rocm-target=gfx1100", "bf16"),
-        _gpu("sm_120", "cuda", "--iree-cuda-target=sm_120", "bf16", "fp8"),
-        _gpu("sm_90", "cuda", "--iree-cuda-target=sm_89", "bf16", "fp8"),  # IREE has no sm_90
-        _gpu("sm_89", "cuda", "--iree-cuda-target=sm_89", "bf16", "fp8"),
-        _gpu("sm_80", "cuda", "--iree-cuda-target=sm_80", "bf16"),
+        _gpu("gfx950", "hip", "--iree-rocm-target=gfx950", "fp8"),
+        _gpu("gfx942", "hip", "--iree-rocm-target=gfx942", "fp8", "fnuz"),
+        _gpu("gfx1201", "hip", "--iree-rocm-target=gfx1201", "fp8"),
+        _gpu("gfx1100", "hip", "--iree-rocm-target=gfx1100"),
+        _gpu("sm_120", "cuda", "--iree-cuda-target=sm_120", "fp8"),
+        _gpu("sm_90", "cuda", "--iree-cuda-target=sm_89", "fp8"),  # IREE has no sm_90
+        _gpu("sm_89", "cuda", "--iree-cuda-target=sm_89", "fp8"),
+        _gpu("sm_80", "cuda", "--iree-cuda-target=sm_80"),
         Target("vulkan", "gpu", frozenset(), (f"--iree-hal-target-device={_PORTABLE_VULKAN}",)),
     )
 }
 PRODUCTS = {
-    "gfx950": ("mi350x", "mi355x"),
-    "gfx942": ("mi300x", "mi300a", "mi325x"),
-    "gfx1201": ("rx9070", "rx9070xt", "r9700"),
-    "gfx1100": ("rx7900xt", "rx7900xtx", "w7900"),
-    "sm_120": ("rtx5090", "rtx5080"),
-    "sm_90": ("h100", "h200"),
-    "sm_89": ("rtx4090", "rtx4080", "l4", "l40s"),
-    "sm_80": ("a100", "rtx3090"),
+    "gfx950": {"mi350x": 288, "mi355x": 288},
+    "gfx942": {"mi300x": 192, "mi300a": 128, "mi325x": 256},
+    "gfx1201": {"rx9070": 16, "rx9070xt": 16, "r9700": 32},
+    "gfx1100": {"rx7900xtx": 24, "rx7900xt": 20, "w7900": 48},
+    "sm_120": {"rtx5090": 32, "rtx5080": 16},
+    "sm_90": {"h100": 80, "h200": 141},
+    "sm_89": {"rtx4090": 24, "rtx4080": 16, "l4": 24, "l40s": 48},
+    "sm_80": {"a100": 80, "rtx3090": 24},
 }
+"""With their memory in GiB. The first stands for its chip."""
 
 
 @functools.cache
 def resolve_target(name: str) -> Target:
     """`cpu` is this machine's processor, `cpu:NAME` is one of LLVM's, and the rest are GPUs."""
-    spelling = name.lower().replace(" ", "").replace("-", "")
-    chip = next((chip for chip, names in PRODUCTS.items() if spelling in names), spelling)
-    target = GPU_TARGETS.get(chip)
+    target = GPU_TARGETS.get(_chip_of(name))
     if name == "cpu":
         target = _ask_compiler("--iree-llvmcpu-target-cpu=host")
     elif re.fullmatch(r"cpu:[\w.-]+", name):
@@ -75,11 +75,27 @@ def resolve_target(name: str) -> Target:
     return target
 
 
+def product_of(name: str) -> tuple[str, int] | None:
+    """The GPU that a target's name stands for, and its memory in bytes."""
+    products = PRODUCTS.get(_chip_of(name), {})
+    product = _spelling(name) if _spelling(name) in products else next(iter(products), None)
+    return None if product is None else (product, products[product] * 2**30)
+
+
 def for_devices(flags: Sequence[str], count: int) -> tuple[str, ...]:
     """Names the device once per rank. Without ordinals, the compiler crashes."""
     (device,) = (flag for flag in flags if flag.startswith("--iree-hal-target-device="))
     devices = [f"{device}[{rank}]" for rank in range(count)] if count > 1 else [device]
     return (*devices, *(flag for flag in flags if flag != device))
+
+
+def _spelling(name: str) -> str:
+    return name.lower().replace(" ", "").replace("-", "")
+
+
+def _chip_of(name: str) -> str:
+    chips = (chip for chip, products in PRODUCTS.items() if _spelling(name) in products)
+    return next(chips, _spelling(name))
 
 
 def _ask_compiler(*flags: str) -> Target | None:

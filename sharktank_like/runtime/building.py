@@ -10,7 +10,7 @@ from sharktank_like.export.bundle import Bundle, publish, staged
 from sharktank_like.export.compiler import compile_bundle
 from sharktank_like.export.exporter import export_model
 from sharktank_like.export.options import ExportOptions
-from sharktank_like.export.origin import prepare
+from sharktank_like.export.origin import prepare, prepare_shapes
 from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import Prompt
@@ -55,12 +55,20 @@ def build(
 
 
 def export(
-    source: Source, output: PathLike, quantization: QuantizeOptions, options: ExportOptions
+    source: Source,
+    output: PathLike,
+    quantization: QuantizeOptions,
+    options: ExportOptions,
+    *,
+    shapes_only: bool = False,
 ) -> Bundle:
     if not isinstance(source, Dataset):
         refuse_overwriting(source, output)
     with staged(output) as folder:
-        model, origin = prepare(source, quantization, folder)
+        if shapes_only:
+            model, origin = prepare_shapes(source, quantization)
+        else:
+            model, origin = prepare(source, quantization, folder)
         export_model(model, origin, options, folder)
         return publish(folder, output)
 

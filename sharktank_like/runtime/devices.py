@@ -120,6 +120,7 @@ def open_devices(devices: Devices) -> list[Any]:
     found = driver.query_available_devices()
     opened = [driver.create_device(found[number]) for number in devices.numbers]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((driver, opened)))
+    _binding.disable_leak_checker()
     return opened
 
 

@@ -52,8 +52,11 @@ class Plane:
         return cls.from_bytes(entry.read(), dtype, entry.type.shape, entry.name)
 
     def to_entry(self, name: str) -> irpa.Entry:
-        tensor_type = irpa.TensorType(dtype_name(self.dtype), self.shape)
-        return irpa.Entry(name, self.nbytes, lambda: raw_bytes(self.load()), tensor_type)
+        return irpa.Entry(name, self.nbytes, lambda: raw_bytes(self.load()), self.tensor_type)
+
+    @property
+    def tensor_type(self) -> irpa.TensorType:
+        return irpa.TensorType(dtype_name(self.dtype), self.shape)
 
     @property
     def nbytes(self) -> int:
