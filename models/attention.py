@@ -14,6 +14,7 @@ from sharktank_like.models.step import Step
 from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.paging import PageGeometry
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.limits import MOST_HEAD_CHANNELS, MOST_HEADS, require_at_most
 from sharktank_like.types.theta import Theta
 
 _PROJECTIONS = ("attn_q", "attn_k", "attn_v")
@@ -41,6 +42,8 @@ class Attention:
             raise InputError(
                 f"{self.head_count} attention heads cannot share {self.kv_head_count} KV heads"
             )
+        require_at_most(self.head_count, MOST_HEADS, "the number of attention heads")
+        require_at_most(self.head_dim, MOST_HEAD_CHANNELS, "the size of a head")
         for name in ("head_dim", "window", "chunk"):
             if (size := getattr(self, name)) is not None and size < 1:
                 raise InputError(f"attention's {name} must be at least 1, not {size}")

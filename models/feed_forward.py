@@ -11,6 +11,7 @@ from sharktank_like.models.step import Step
 from sharktank_like.ops.experts import Weighting
 from sharktank_like.ops.tokenwise import Activation
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.limits import MOST_EXPERTS, require_at_most
 from sharktank_like.types.theta import Theta
 
 ROUTER = "ffn_gate_inp"
@@ -74,6 +75,7 @@ class Mixture:
     """An expert that every token goes through."""
 
     def __post_init__(self) -> None:
+        require_at_most(self.expert_count, MOST_EXPERTS, "the number of experts")
         if not 1 <= self.chosen_count <= self.expert_count:
             raise InputError(
                 f"a token cannot choose {self.chosen_count} of {self.expert_count} experts"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.limits import MOST_HEADS, require_at_most
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def _frequencies(rotary: Rotary, dim: int) -> tuple[float, ...]:
 
 def alibi_slopes(head_count: int, factor: float = 1.0) -> tuple[float, ...]:
     """A geometric series down to 2⁻⁸. Heads beyond a power of two fill the gaps in it."""
+    require_at_most(head_count, MOST_HEADS, "the number of attention heads")
     whole = 2 ** (head_count.bit_length() - 1)
     steps = [*range(1, whole + 1), *(gap + 0.5 for gap in range(head_count - whole))]
     return tuple(factor * 2 ** (-8 * step / whole) for step in steps)

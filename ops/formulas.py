@@ -16,6 +16,19 @@ LOWEST = float(np.finfo(np.float32).min)
 
 _TURN_HIGH = float(np.float32(math.tau))
 _TURN_LOW = math.tau - _TURN_HIGH
+_ROUNDING_SHIFT = 1.5 * 2**23  # adding this leaves the nearest integer in an f32's lowest bits
+_EXP2_SERIES = [math.log(2) ** n / math.factorial(n) for n in range(7)]
+
+
+def exp_of_negative(x: Value) -> Value:
+    """For x <= 0, to 2 parts in 10⁷, in half the instructions of IREE's general `exp`."""
+    x = (x * math.log2(math.e)).at_least(-127)  # where the second factor below is 0
+    shifted = x + _ROUNDING_SHIFT
+    fraction = x - (shifted - _ROUNDING_SHIFT)
+    power = fraction.fma(_EXP2_SERIES[-1], _EXP2_SERIES[-2])
+    for coefficient in reversed(_EXP2_SERIES[:-2]):
+        power = power.fma(fraction, coefficient)
+    return power * ((shifted.view("i32") + 127) << 23).view("f32")
 
 
 def sigmoid(x: Value) -> Value:

@@ -128,6 +128,10 @@ class Value:
         text = f"math.{function} {', '.join(map(str, operands))} : {operands[0].type}"
         return operands[0]._derive(text)
 
+    def magnitude_bits(self) -> "Value":
+        """An f32's magnitude as an i32. These order as the floats do, and compare faster."""
+        return self.view("i32") & 0x7FFFFFFF
+
     def reduce(self, kind: str) -> "Value":
         """Combines the lanes: `kind` is `add`, `maxnumf` or another of MLIR's."""
         any_order = " fastmath<reassoc>" if self.is_float else ""
@@ -167,6 +171,8 @@ class Value:
 
     def view(self, element: str) -> "Value":
         """The same bits as another element type."""
+        if element == self.element:
+            return self
         lanes = self.lanes * _bits(self.element) // _bits(element)
         op = "arith.bitcast" if lanes == self.lanes else "vector.bitcast"
         return self._convert(op, element, lanes)

@@ -7,6 +7,8 @@ import torch
 
 from sharktank_like.types.quantizers import StaticScaledQuantizer
 
+KEYS, VALUES = 0, 1
+
 Array: TypeAlias = Any
 """A torch tensor, or while tracing, a symbol."""
 

@@ -3,16 +3,19 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
 import sharktank_like as stl
+from benchmarks import gpu_check
 from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.compiler import compile_bundle
 from sharktank_like.export.machine_code import warn_about
 from sharktank_like.export.manifest import MachineCode
 from sharktank_like.export.targets import GPU_TARGETS, resolve_target
+from sharktank_like.models.decoder import Model
 from sharktank_like.models.layers import Attention
 from sharktank_like.ops.gpu.weights import to_fnuz
 from sharktank_like.runtime.devices import find_gpus
@@ -211,21 +214,23 @@ def test_what_a_gpu_cannot_do_is_refused(one_block, options, message, tmp_path):
 
 @pytest.mark.usefixtures("vulkan")
 def test_a_tiny_model_runs_on_vulkan(one_block, command, tmp_path):
-    from benchmarks import gpu_check
-
-    bundle = compiled(one_block, tmp_path / "out", "fp8-weight", target="vulkan")
+    bundle = compiled(one_block, tmp_path / "out", "fp8", target="vulkan")
     report = validate(bundle)
     assert report.passed, report
     assert "It ran on" in str(report)
     assert command("generate", bundle, "--prompt=It", "--device=vulkan").status == 0
     gpu_check.record(bundle, tmp_path / "eager.npz", prompt_tokens=20, new_tokens=4)
-    assert gpu_check.check(bundle, tmp_path / "eager.npz", repeats=1)["error"] < 0.01
+    assert gpu_check.check(bundle, tmp_path / "eager.npz", repeats=1)["passed"]
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("vulkan")
-def test_smollm2_in_fp8_runs_on_vulkan(command, tmp_path):
-    outcome = command("build", SMOLLM, "-o", tmp_path / "out", "--target=vulkan")
-    assert outcome.status == 0, outcome.out
-    assert "It ran on" in outcome.out
-    assert "Paris" in outcome.out
+def test_a_cut_of_smollm2_in_fp8_runs_on_vulkan(tmp_path):
+    """Its first four blocks, as lavapipe takes a minute for each pass over all thirty."""
+    model = Model.of(stl.load(SMOLLM))
+    decoder = replace(model.decoder, blocks=model.decoder.blocks[:4])
+    theta = stl.Theta(model.theta.tree | {"blk": {n: model.theta("blk", n) for n in range(4)}})
+    cut = replace(model, decoder=decoder, theta=theta).to_dataset()
+    assert "It ran on" in str(
+        stl.build(cut, tmp_path / "out", target="vulkan", block_seq_stride=16)
+    )

@@ -7,7 +7,8 @@ from typing import Any
 
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import read_text, refuse_overwriting
+from sharktank_like.support.files import read_text
+from sharktank_like.support.outputs import refuse_overwriting
 from sharktank_like.tools._command import add_switch
 
 SOURCE_HELP = "a hub name, a Hugging Face folder, or a .gguf, .irpa or torch file"

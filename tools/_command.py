@@ -7,8 +7,9 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 
 from sharktank_like.support import launcher
@@ -33,16 +34,15 @@ class Command:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
-            with _first_process_prints():
+            with _first_process_prints(), _cleaning_up_when_terminated():
                 self.run(args)
             sys.stdout.flush()
         except ValidationError as error:
             show(args, error.report.to_json(), str(error.report))
             return _fail(str(error), VALIDATION_FAILED)
         except BrokenPipeError:
-            os.dup2(
-                os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-            )  # for Python's last flush
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, sys.stdout.fileno())  # for Python's last flush
             return 128 + signal.SIGPIPE
         except (InputError, OSError) as error:
             return _fail(f"error: {error}", BAD_INPUT)
@@ -79,6 +79,19 @@ def show(args: argparse.Namespace, record: object, text: str) -> None:
 def _first_process_prints() -> AbstractContextManager[object]:
     """Under `torchrun`, every process has the same result."""
     return redirect_stdout(io.StringIO()) if launcher.process_number() else nullcontext()
+
+
+@contextmanager
+def _cleaning_up_when_terminated() -> Iterator[None]:
+    """Under `torchrun`, a process may be waiting outside Python, and must just die."""
+    if launcher.process_count() > 1 or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _fail(message: str, status: int) -> int:

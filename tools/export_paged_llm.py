@@ -9,7 +9,7 @@ from sharktank_like.export.options import ExportOptions
 from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import refuse_overwriting, replacing
+from sharktank_like.support.outputs import refuse_overwriting, replacing
 from sharktank_like.support.reporting import notice
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, add_switch, show

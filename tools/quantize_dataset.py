@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from sharktank_like.quantization.options import QuantizeOptions
-from sharktank_like.support.files import refuse_overwriting, replacing
+from sharktank_like.support.outputs import refuse_overwriting, replacing
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, show
 from sharktank_like.tools._quantization import add_quantization

@@ -1,10 +1,11 @@
 """Bloom: ALiBi, a norm on the embedding, and Q, K and V fused head by head."""
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
+from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Place, Translation, fused_attention
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm
 from sharktank_like.models.positions import alibi_slopes
+from sharktank_like.support.limits import MOST_BLOCKS
 
 FUSED_ATTENTION = "transformer.h.{}.self_attention.query_key_value"
 NAMES: dict[str, Place] = {

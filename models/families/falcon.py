@@ -3,10 +3,11 @@
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import bloom
 from sharktank_like.models.families.rope import read_rotary
-from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
+from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation, fused_attention
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Residual
 from sharktank_like.models.positions import alibi_slopes
+from sharktank_like.support.limits import MOST_BLOCKS
 
 _PARALLEL_NORMS = {
     "blk.{}.attn_norm": "transformer.h.{}.ln_attn",

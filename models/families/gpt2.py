@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.blocks import with_attention, with_blocks
-from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
+from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
     ACTIVATIONS,
     Module,
@@ -13,6 +13,7 @@ from sharktank_like.models.families.translation import (
     fused_attention,
 )
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm
+from sharktank_like.support.limits import MOST_BLOCKS
 
 _NAMES: dict[str, Place] = {
     "token_embd": "transformer.wte",

@@ -2,9 +2,10 @@
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.rope import read_rotary
-from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
+from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm
+from sharktank_like.support.limits import MOST_BLOCKS
 
 ATTENTION_NAMES = {
     "blk.{}.attn_q": "model.layers.{}.self_attn.q_proj",

@@ -2,9 +2,10 @@
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.rope import notice_unscaled
-from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
+from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Place, Translation, fused_attention
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Rotary
+from sharktank_like.support.limits import MOST_BLOCKS
 
 _OPTIONALLY_BIASED: dict[str, Place] = {
     "blk.{}.attn_output": "transformer.h.{}.attn.c_proj",

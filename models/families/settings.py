@@ -5,11 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.limits import LARGEST_SIZE
 
 T = TypeVar("T")
-
-_LARGEST_SIZE = 2**31
-MOST_BLOCKS = 4096
 
 
 class Settings:
@@ -36,7 +34,7 @@ class Settings:
         self._read.add(key)
         return self._values.get(key, default)
 
-    def size(self, key: str, default: int | None = None, most: int = _LARGEST_SIZE) -> int:
+    def size(self, key: str, default: int | None = None, most: int = LARGEST_SIZE) -> int:
         value = self._require(key, default)
         if type(value) is not int or not 0 < value <= most:
             self.refuse(key, f"it should be a whole number from 1 to {most}")

@@ -6,6 +6,7 @@ on quantized weights.
 
 from sharktank_like.ops.cpu import (
     attention,
+    cache,
     linear,
     positions,
     rounding,
@@ -13,4 +14,4 @@ from sharktank_like.ops.cpu import (
     tokenwise,
 )
 
-__all__ = ["attention", "linear", "positions", "rounding", "routing", "tokenwise"]
+__all__ = ["attention", "cache", "linear", "positions", "rounding", "routing", "tokenwise"]

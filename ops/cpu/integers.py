@@ -4,12 +4,16 @@ LLVM does not choose these instructions by itself, so they are named. Other proc
 float path, which every layout has.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from sharktank_like.ops.cpu.dispatch import per_row
+from sharktank_like.ops.cpu.arithmetic import Arithmetic, Fields
+from sharktank_like.ops.cpu.dispatch import Dispatch, per_row
+from sharktank_like.ops.cpu.memory import Memory
 from sharktank_like.ops.cpu.packed import QUAD, RUN, PackedPanels, as_grouped
 from sharktank_like.ops.cpu.panels import Strip
 from sharktank_like.ops.cpu.rounding import scale_of_row
@@ -21,6 +25,8 @@ from sharktank_like.ops.tracing import Symbol, Trace
 from sharktank_like.types.quantizers import Quantizer, RunQuantizer
 from sharktank_like.types.tensors import InferenceTensor
 
+_NIBBLE, _LARGEST_INPUT, _LARGEST_INT16 = 4, 127, 32767
+
 
 def has_integer_product(target: Target, weight: InferenceTensor) -> bool:
     layout = as_grouped(weight)
@@ -29,89 +35,120 @@ def has_integer_product(target: Target, weight: InferenceTensor) -> bool:
     return "avx2" in target.features
 
 
-@dataclass(frozen=True)
-class IntegerInputs:
-    panels: PackedPanels
-    quads: Symbol
-    """int32 [..., depth / 4]."""
-    factors: Symbol
-    """f32 [..., 2 * units]: each unit's scale, and that times the sum of its codes."""
+class IntegerArithmetic(Arithmetic):
+    """A step is a unit. Its fields are its quads, part after part, then its scale and offset."""
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         trace: Trace,
         x: Symbol,
         panels: PackedPanels,
         quantizer: Quantizer,
         amax: Symbol | None,
-    ) -> "IntegerInputs":
-        """`x` is already padded to the panels' depth."""
-        unit = panels.unit
-        quads = trace.new((*x.shape[:-1], x.width // QUAD), torch.int32)
-        factors = trace.new((*x.shape[:-1], 2 * x.width // unit), torch.float32)
-        with per_row(trace, "to_int8", x) as (code, row):
-            source, output = code.read(x).row(row), code.write(factors).row(row)
-            per_run = isinstance(quantizer, RunQuantizer)
-            row_scale = None if per_run else scale_of_row(code, x, row, quantizer, amax)
-            for run in code.range(0, x.width, RUN):
-                if row_scale is None:
-                    scale = scale_from_amax(
-                        source.load(run, RUN).math("absf").reduce("maxnumf"), torch.int8
-                    )
-                else:
-                    scale = row_scale
-                for k in (run + first for first in range(0, RUN, unit)):
-                    codes = nearest_code(source.load(k, unit) / scale, torch.int8)
-                    code.write(quads).row(row).store_raw(
-                        k // QUAD, codes.to("i32").to("i8").view("i32")
-                    )
-                    output.store(k // unit * 2, scale)
-                    output.store(k // unit * 2 + 1, scale * codes.reduce("add"))
-        return cls(panels, quads, factors)
+    ) -> None:
+        self.panels: PackedPanels = panels
+        self._codes, self._factors = _to_int8(trace, x, panels.unit, quantizer, amax)
+        self._has_vnni = "avx512vnni" in trace.target.features
+        self._quads = panels.unit // QUAD
+        # AVX2 sums pairs of products in 16 bits, which whole bytes would overflow.
+        self._parts = 2 if panels.layout.bits == 8 and not self._has_vnni else 1
+        self.columns_per_step, self.fields_per_step = panels.unit, self._parts * self._quads + 2
+        self.most_rows = int(os.environ.get("IROWS", 4))
 
-    def accumulate(self, strip: Strip, rows: Sequence[Size], sums: Sequence[Variable]) -> None:
-        code, panels = strip.code, self.panels
-        for run, first_quad in panels.units(strip):
-            dots = [code.constant(0, "i32", strip.lanes) for _ in rows]
-            for quad in range(first_quad, first_quad + panels.unit // QUAD):
-                weights = panels.quad(strip, run, quad)
-                for number, row in enumerate(rows):
-                    inputs = code.read(self.quads).row(row).load_raw(run * (RUN // QUAD) + quad)
-                    dots[number] = self._dot(dots[number], weights, inputs.spread(strip.lanes))
+    def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
+        for run, first_quad in self.panels.units(strip, start, stop):
             k = run * RUN + first_quad * QUAD
-            scale, offset = panels.factors(strip, k)
-            for row, dot, total in zip(rows, dots, sums, strict=True):
-                own = code.read(self.factors).row(row) + k // panels.unit * 2
-                total.set(dot.to("f32").fma(scale * own.load(0), offset.fma(own.load(1), total)))
+            yield k, functools.partial(self._field, strip, run, first_quad)
 
-    def _dot(self, total: Value, unsigned: Value, signed: Value) -> Value:
-        """Adds, in each lane, the four products of its bytes."""
-        has_vnni = "avx512vnni" in self.quads.trace.target.features
-        if total.lanes > (16 if has_vnni else 8):
-            halves = zip(total.halves(), unsigned.halves(), signed.halves(), strict=True)
-            low, high = (self._dot(*half) for half in halves)
-            return low.joined(high)
-        if has_vnni:
-            return _intrinsic(
-                "avx512.vpdpbusd.512", "i32", total, unsigned.view("i8"), signed.view("i8")
-            )
-        parts = [(unsigned, 1)]
-        if self.panels.layout.bits == 8:  # two such products would overflow 16 bits
-            parts = [(unsigned & 0x0F0F0F0F, 1), ((unsigned >> 4) & 0x0F0F0F0F, 16)]
-        for part, weight in parts:
-            pairs = _intrinsic("avx2.pmadd.ub.sw", "i16", part.view("i8"), signed.view("i8"))
-            total = total + _intrinsic(
-                "avx2.pmadd.wd", "i32", pairs, total.code.constant(weight, "i16", pairs.lanes)
-            )
-        return total
+    def add(
+        self,
+        code: Dispatch,
+        k: Value,
+        fields: Fields,
+        rows: Sequence[Size],
+        sums: Sequence[Variable],
+    ) -> None:
+        inputs = [code.read(self._codes).row(row) + k // QUAD for row in rows]
+        dots = (self._dots_in_32_bits if self._has_vnni else self._dots_in_16_bits)(fields, inputs)
+        scale, offset = (fields(self.fields_per_step - back) for back in (2, 1))
+        for row, dot, total in zip(rows, dots, sums, strict=True):
+            own = code.read(self._factors).row(row) + k // self.columns_per_step * 2
+            total.set(dot.to("f32").fma(scale * own.load(0), offset.fma(own.load(1), total)))
+
+    def _field(self, strip: Strip, run: Value, first_quad: int, number: int) -> Value:
+        part, quad = divmod(number, self._quads)
+        if part == self._parts:
+            return self.panels.factors(strip, run * RUN + first_quad * QUAD)[quad]
+        word = self.panels.quad(strip, run, first_quad + quad)
+        return word if self._parts == 1 else (word >> _NIBBLE * part) & 0x0F0F0F0F
+
+    def _dots_in_32_bits(self, fields: Fields, inputs: Sequence[Memory]) -> list[Value]:
+        dots: list[Value] = []
+        for quad in range(self._quads):
+            weights = fields(quad).view("i32")
+            dots = dots or [weights.code.constant(0, "i32", weights.lanes)] * len(inputs)
+            for row, source in enumerate(inputs):
+                operands = (
+                    weights.view("i8"),
+                    source.load_raw(quad).spread(weights.lanes).view("i8"),
+                )
+                dots[row] = _intrinsic("avx512.vpdpbusd.512", "i32", dots[row], *operands)
+        return dots
+
+    def _dots_in_16_bits(self, fields: Fields, inputs: Sequence[Memory]) -> list[Value]:
+        """Adds up as many quads as 16 bits are sure to hold, and widens only their sum."""
+        largest_code = 2 ** (self.panels.layout.bits // self._parts) - 1
+        together = min(self._quads, _LARGEST_INT16 // (2 * largest_code * _LARGEST_INPUT))
+        dots: list[Value] = []
+        for part, first in itertools.product(range(self._parts), range(0, self._quads, together)):
+            pairs: list[Value] = []
+            for quad in range(first, first + together):
+                weights = fields(part * self._quads + quad).view("i32")
+                spread = (source.load_raw(quad).spread(weights.lanes) for source in inputs)
+                pairs = _added(pairs, (_byte_products(weights, x) for x in spread))
+            factor = pairs[0].code.constant(1 << _NIBBLE * part, "i16", pairs[0].lanes)
+            dots = _added(dots, (_intrinsic("avx2.pmadd.wd", "i32", p, factor) for p in pairs))
+        return dots
+
+
+def _to_int8(
+    trace: Trace, x: Symbol, unit: int, quantizer: Quantizer, amax: Symbol | None
+) -> tuple[Symbol, Symbol]:
+    """The codes as int32 quads, and for each unit its scale and that times its codes' sum."""
+    quads = trace.new((*x.shape[:-1], x.width // QUAD), torch.int32)
+    factors = trace.new((*x.shape[:-1], 2 * x.width // unit), torch.float32)
+    with per_row(trace, "to_int8", x) as (code, row):
+        source, output = code.read(x).row(row), code.write(factors).row(row)
+        per_run = isinstance(quantizer, RunQuantizer)
+        row_scale = None if per_run else scale_of_row(code, x, row, quantizer, amax)
+        for run in code.range(0, x.width, RUN):
+            largest = source.load(run, RUN).magnitude_bits().reduce("maxsi").view("f32")
+            scale = scale_from_amax(largest, torch.int8) if row_scale is None else row_scale
+            for k in (run + first for first in range(0, RUN, unit)):
+                codes = nearest_code(source.load(k, unit) / scale, torch.int8)
+                code.write(quads).row(row).store_raw(
+                    k // QUAD, codes.to("i32").to("i8").view("i32")
+                )
+                output.store(k // unit * 2, scale)
+                output.store(k // unit * 2 + 1, scale * codes.reduce("add"))
+    return quads, factors
+
+
+def _added(totals: Sequence[Value], terms: Iterable[Value]) -> list[Value]:
+    return [a + b for a, b in zip(totals, terms, strict=True)] if totals else list(terms)
+
+
+def _byte_products(unsigned: Value, signed: Value) -> Value:
+    return _intrinsic("avx2.pmadd.ub.sw", "i16", unsigned.view("i8"), signed.view("i8"))
 
 
 def _intrinsic(name: str, element: str, *operands: Value) -> Value:
-    """The result fills a register as wide as the first operand."""
-    lanes = operands[0].lanes * int(operands[0].element[1:]) // int(element[1:])
-    names, types = ", ".join(map(str, operands)), ", ".join(operand.type for operand in operands)
-    text = (
-        f'llvm.call_intrinsic "llvm.x86.{name}"({names}) : ({types}) -> {type_of(element, lanes)}'
-    )
-    return operands[0].code.op(text, element, lanes)
+    """Applies an instruction to each register's worth of the operands."""
+    width = 512 if name.startswith("avx512") else 256
+    if operands[0].lanes * int(operands[0].element[1:]) > width:
+        halves = zip(*(operand.halves() for operand in operands), strict=True)
+        low, high = (_intrinsic(name, element, *half) for half in halves)
+        return low.joined(high)
+    lanes, types = width // int(element[1:]), ", ".join(operand.type for operand in operands)
+    call = f'llvm.call_intrinsic "llvm.x86.{name}"({", ".join(map(str, operands))})'
+    return operands[0].code.op(f"{call} : ({types}) -> {type_of(element, lanes)}", element, lanes)

@@ -7,11 +7,12 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.ops.channels import PANEL
+from sharktank_like.ops.cpu.arithmetic import Arithmetic, FloatArithmetic
 from sharktank_like.ops.cpu.dispatch import per_row
-from sharktank_like.ops.cpu.integers import IntegerInputs, has_integer_product
+from sharktank_like.ops.cpu.integers import IntegerArithmetic, has_integer_product
 from sharktank_like.ops.cpu.packed import PackedPanels, as_grouped
 from sharktank_like.ops.cpu.panels import DensePanels, Panels, Strip, is_dense
-from sharktank_like.ops.cpu.product import FloatInputs, Product
+from sharktank_like.ops.cpu.product import Product
 from sharktank_like.ops.cpu.rounding import whole_amax
 from sharktank_like.ops.cpu.tokenwise import convert
 from sharktank_like.ops.registry import Target
@@ -104,7 +105,8 @@ def panel_lookup(
         wanted = code.read(tokens).load(row) - first_token
         token = wanted.at_least(0).at_most(table.shape[0] - 1)
         scale = 1 if panels.scales is None else code.read(panels.scales).load(token)
-        for k, value in panels.columns(Strip(code, token // PANEL, token % PANEL, lanes=0)):
+        channel = Strip(code, token // PANEL, token % PANEL, lanes=0)
+        for k, value in panels.columns(channel, 0, panels.depth):
             code.write(result).row(row).store(k, token.equals(wanted).select(value * scale, 0))
     return trace.compact(result.narrow(panels.lead, table.shape[1]))
 
@@ -130,13 +132,13 @@ def _products(
     for part in (slice(first, first + together) for first in range(0, len(weights), together)):
         panels = _panels(trace, weights[part])
         padded = _padded(x, panels)
-        inputs: FloatInputs | IntegerInputs = FloatInputs(panels, padded)
+        arithmetic: Arithmetic = FloatArithmetic(panels, padded)
         if in_integers and quantizer and isinstance(panels, PackedPanels):
-            inputs = IntegerInputs.of(
+            arithmetic = IntegerArithmetic(
                 trace, padded, panels, quantizer, whole_amax(x, quantizer, amax)
             )
         output = trace.new((*x.shape[:-1], panels.channels.count), torch.float32)
-        yield Product(inputs, panels.channels.biases(trace, biases[part]), output)
+        yield Product(arithmetic, panels.channels.biases(trace, biases[part]), output)
 
 
 def _padded(x: Symbol, panels: Panels) -> Symbol:

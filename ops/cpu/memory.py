@@ -7,6 +7,8 @@ import torch
 from sharktank_like.ops.elements import narrow, stored_type, widen
 from sharktank_like.ops.mlir import Code, Size, Value, type_of
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -31,6 +33,12 @@ class Memory:
 
     def store(self, index: Size, value: Value) -> None:
         self.store_raw(index, narrow(value, self.dtype))
+
+    def scatter(self, index: Size, stride: int, value: Value) -> None:
+        raw = narrow(value, self.dtype)
+        for lane in range(raw.lanes):
+            text = f"vector.extract {raw}[{lane}] : {raw.element} from {raw.type}"
+            self.store_raw(index + lane * stride, self.code.op(text, raw.element))
 
     def load_raw(self, index: Size = 0, lanes: int = 0) -> Value:
         element = stored_type(self.dtype)

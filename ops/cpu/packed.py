@@ -64,26 +64,20 @@ class PackedPanels(Panels):
         ]
         self._planes = {key: self._parameter(trace, key, weights) for key in keys}
 
-    def columns(self, strip: Strip) -> Iterator[tuple[Size, Value]]:
-        code = strip.code
-        for run, first_quad in self.units(strip):
-            factors = (
-                None
-                if self.layout.has_index
-                else self.factors(strip, run * RUN + first_quad * QUAD)
-            )
-            for quad in code.range(first_quad, first_quad + self.unit // QUAD):
+    def columns(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Value]]:
+        for run, first_quad in self.units(strip, start, stop):
+            first = run * RUN + first_quad * QUAD
+            shared = None if self.layout.has_index else self.factors(strip, first)
+            for quad in strip.code.range(first_quad, first_quad + self.unit // QUAD):
                 word = self.quad(strip, run, quad)
                 for byte in range(QUAD):
                     k = run * RUN + quad * QUAD + byte
-                    yield (
-                        k,
-                        self._as_float(word >> 8 * byte).fma(*(factors or self.factors(strip, k))),
-                    )
+                    scale, offset = shared or self.factors(strip, k)
+                    yield k, self._as_float(word >> 8 * byte).fma(scale, offset)
 
-    def units(self, strip: Strip) -> Iterator[tuple[Value, int]]:
+    def units(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, int]]:
         """Loops over the units, each as its run and its first quad in that."""
-        for run in strip.code.range(0, self.depth // RUN):
+        for run in strip.code.range(start // RUN, stop // RUN):
             strip.prefetch(strip.start(self.codes), run * self.layout.bits, self.layout.bits)
             for first_quad in range(0, RUN // QUAD, self.unit // QUAD):
                 yield run, first_quad

@@ -15,7 +15,7 @@ import torch
 
 from sharktank_like.ops.channels import PANEL, Channels, is_scaled_per_channel
 from sharktank_like.ops.cpu.dispatch import Dispatch
-from sharktank_like.ops.cpu.memory import Memory
+from sharktank_like.ops.cpu.memory import CACHE_LINE, Memory
 from sharktank_like.ops.elements import SHRINKAGE
 from sharktank_like.ops.mlir import Size, Value
 from sharktank_like.ops.tracing import Symbol, Trace
@@ -23,7 +23,9 @@ from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_CACHE_LINE, _PREFETCH_BYTES = 64, 2048
+import os
+
+_PREFETCH_BYTES = int(os.environ.get("PF", 2048))
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Strip:
     def prefetch(self, memory: Memory, first: Size, count: int) -> None:
         """Asks for what lies a little further on than these rows of 32."""
         size = memory.dtype.itemsize
-        for byte in range(0, count * PANEL * size if self.lanes else 0, _CACHE_LINE):
+        for byte in range(0, count * PANEL * size if self.lanes else 0, CACHE_LINE):
             memory.prefetch(first * PANEL + (byte + _PREFETCH_BYTES) // size)
 
 
@@ -63,8 +65,8 @@ class Panels(ABC):
         return rows * PANEL * self.codes.dtype.itemsize
 
     @abstractmethod
-    def columns(self, strip: Strip) -> Iterator[tuple[Size, Value]]:
-        """Loops over k, and gives the strip's weights for each."""
+    def columns(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Value]]:
+        """Loops over k, from a multiple of 32, and gives the strip's weights for each."""
 
 
 def is_dense(weight: InferenceTensor) -> bool:
@@ -85,12 +87,11 @@ class DensePanels(Panels):
         if self._is_native and not isinstance(first, PrimitiveTensor):
             self.scales = self.channels.scales(trace, weights, SHRINKAGE.get(first.dtype, 1))
 
-    def columns(self, strip: Strip) -> Iterator[tuple[Size, Value]]:
+    def columns(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Value]]:
         codes = strip.start(self.codes)
-        for k, count in strip.code.chunks(self.depth, 2):
-            strip.prefetch(codes, k, count)
-            for step in range(count):
-                yield k + step, codes.load((k + step) * PANEL, strip.lanes)
+        for k in strip.code.range(start, stop):
+            strip.prefetch(codes, k, 1)
+            yield k, codes.load(k * PANEL, strip.lanes)
 
     def _pack(self, *weights: InferenceTensor) -> Plane:
         def elements(weight: InferenceTensor) -> torch.Tensor:

@@ -18,10 +18,10 @@ from sharktank_like.ops.formulas import LOWEST
 from sharktank_like.ops.gpu.cache import cached, read_factor
 from sharktank_like.ops.gpu.dispatch import Dispatch, Element, compute, reduce_rows
 from sharktank_like.ops.gpu.linear import TILE_ROWS
-from sharktank_like.ops.gpu.paging import KEYS, VALUES, Token
+from sharktank_like.ops.gpu.paging import Token
 from sharktank_like.ops.gpu.weights import DEPTH_MULTIPLE
 from sharktank_like.ops.mlir import Size, Value
-from sharktank_like.ops.paging import Batch, LayerCache
+from sharktank_like.ops.paging import KEYS, VALUES, Batch, LayerCache
 from sharktank_like.ops.tracing import ELEMENT_TYPES, Symbol, Trace
 
 

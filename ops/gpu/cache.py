@@ -5,9 +5,9 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.elements import SHRINKAGE, nearest_code, stored_type, widen
 from sharktank_like.ops.gpu.dispatch import Dispatch, Tensor, compute
-from sharktank_like.ops.gpu.paging import KEYS, VALUES, Token
+from sharktank_like.ops.gpu.paging import Token
 from sharktank_like.ops.mlir import Operand, Value
-from sharktank_like.ops.paging import Batch, LayerCache
+from sharktank_like.ops.paging import KEYS, VALUES, Batch, LayerCache
 from sharktank_like.ops.tracing import Symbol, Trace
 
 
@@ -36,10 +36,8 @@ def cache_write(trace: Trace, k: Symbol, v: Symbol, cache: LayerCache, batch: Ba
     places = compute(trace, "cache_places", (count, 2), torch.int32, place)
 
     code, element = Dispatch(trace, "cache_write"), stored_type(cache.pages.dtype)
-    new, at = (
-        code.load(updates, [code.size(count)], element),
-        code.load(places, (code.size(count), 2), "i32"),
-    )
+    shape = code.matrix_shape(updates)
+    new, at = code.load(updates, shape, element), code.load(places, (*shape, 2), "i32")
     pages = _pages(code, cache, update=True)
     result = Tensor(code.new_name(), pages.shape, element)
     operands = f"ins({new.name}, {at.name} : {new.type}, {at.type})"

@@ -63,7 +63,7 @@ def matrix_product(
 ) -> list[Symbol]:
     matrices = laid_out(trace, weights, x.dtype)
     rows = x.count_rows() if x.fixed_rows is None else round_up(x.fixed_rows, TILE_ROWS)
-    scales = quantizer and row_scales(trace, x, quantizer, amax, rows)
+    scales = None if quantizer is None else row_scales(trace, x, quantizer, amax, rows)
     first = matrices[0]
     in_fp8 = _form(trace.target, x, weights, quantizer) == "matrix_fp8"
     operand_type = first.dtype if in_fp8 and isinstance(first, Stacked) else x.dtype

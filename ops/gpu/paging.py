@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 from sharktank_like.ops.gpu.dispatch import Dispatch
 from sharktank_like.ops.mlir import Size, Value
-from sharktank_like.ops.paging import Batch, LayerCache
+from sharktank_like.ops.paging import KEYS, Batch, LayerCache
 from sharktank_like.ops.tracing import Symbol
-
-KEYS, VALUES = 0, 1
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +15,8 @@ from sharktank_like.models.decoder import Model
 from sharktank_like.models.families.translation import Translation
 from sharktank_like.models.nodes import notice_idle_quantizers, slots_of
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import PathLike, read_json, temporary_sibling, write_json
+from sharktank_like.support.files import PathLike, read_json
+from sharktank_like.support.outputs import replace_folder, scratch_beside, write_json
 from sharktank_like.support.tokenizer import SETTINGS_FILE
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.dtypes import dtype_name
@@ -48,9 +48,8 @@ def write_compressed_tensors(dataset: Dataset, folder: PathLike) -> None:
         **_MARK,
     }
     planes = {name: leaf.planes["data"] for name, leaf in leaves_of(modules.values()).items()}
-    staging = temporary_sibling(destination)
-    staging.mkdir()
-    try:
+    with scratch_beside(destination) as staging:
+        staging.mkdir()
         write_safetensors(staging, planes)
         write_json(staging / "config.json", config)
         if model.tokenizer is not None:
@@ -59,9 +58,7 @@ def write_compressed_tensors(dataset: Dataset, folder: PathLike) -> None:
             # Otherwise transformers picks a class by the family, which may split text its own way.
             settings["tokenizer_class"] = "PreTrainedTokenizerFast"
             write_json(staging / SETTINGS_FILE, settings)
-        _publish(staging, destination)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        replace_folder(staging, destination, _OUR_FILES)
 
 
 def check_destination(folder: PathLike) -> None:
@@ -81,19 +78,6 @@ def _is_ours(folder: Path) -> bool:
         return _MARK.items() <= read_json(folder / "config.json").items()
     except InputError:
         return False
-
-
-def _publish(staging: Path, destination: Path) -> None:
-    """Files that the user had added to an earlier output are carried over."""
-    earlier = temporary_sibling(destination)
-    if destination.exists():
-        destination.rename(earlier)
-    staging.rename(destination)
-    if earlier.exists():
-        for path in earlier.iterdir():
-            if not _OUR_FILES.fullmatch(path.name):
-                path.rename(destination / path.name)
-        shutil.rmtree(earlier)
 
 
 def _without_idle_quantizers(model: Model) -> Model:

@@ -8,11 +8,12 @@ import torch
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.blocks import with_attention, with_blocks
 from sharktank_like.models.families.rope import read_rotary
-from sharktank_like.models.families.settings import MOST_BLOCKS, Settings
+from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture, Norm, Rotary
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.tokenwise import Activation
+from sharktank_like.support.limits import MOST_BLOCKS
 
 SECOND_NORM = "blk.0.attn_norm_2.weight"
 """Falcon's larger models have it."""

@@ -11,6 +11,13 @@ import torch
 from sharktank_like.checkpoints.gguf_blocks import BLOCK_TYPES
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import require_file
+from sharktank_like.support.limits import (
+    MOST_HEADER_BYTES,
+    MOST_METADATA_ITEMS,
+    MOST_TENSORS,
+    require_at_most,
+)
+from sharktank_like.support.records import from_json
 from sharktank_like.support.reporting import format_bytes, notice
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
@@ -20,13 +27,39 @@ _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat
 
 
 class _Reader(gguf.GGUFReader):  # type: ignore[misc]
-    """Names the tensor at which a truncated file ends, and reads large vocabularies faster."""
+    """Keeps to our limits, says where a truncated file ends, and reads vocabularies faster."""
 
     data: Any
+    _items = 0
 
-    def _get(self, *args: Any, **kwargs: Any) -> Any:
+    def _get(self, offset: int, dtype: Any, count: int = 1, **kwargs: Any) -> Any:
         self.data = np.asarray(self.data)  # slicing a memmap costs several times as much
-        return super()._get(*args, **kwargs)
+        values = super()._get(offset, dtype, count, **kwargs)
+        if len(values) < count:
+            raise EOFError("it ends inside its header")
+        return values
+
+    def _get_str(self, offset: int) -> Any:
+        length, text = super()._get_str(offset)
+        require_at_most(offset + len(text), MOST_HEADER_BYTES, "the size of its header")
+        return length, text
+
+    def _get_field_parts(self, offset: int, kind: int) -> Any:
+        if int(kind) == gguf.GGUFValueType.ARRAY:
+            self._count_items(self._get(offset + 4, np.uint64)[0])
+        return super()._get_field_parts(offset, kind)
+
+    def _build_fields(self, offset: int, count: int) -> Any:
+        self._count_items(count)
+        return super()._build_fields(offset, count)
+
+    def _build_tensor_info(self, offset: int, count: int) -> Any:
+        require_at_most(int(count), MOST_TENSORS, "the number of its tensors")
+        return super()._build_tensor_info(offset, count)
+
+    def _count_items(self, count: int) -> None:
+        self._items += int(count)
+        require_at_most(self._items, MOST_METADATA_ITEMS, "the number of its metadata items")
 
     def _build_tensors(self, start: int, fields: list[Any]) -> None:
         for field in fields:
@@ -53,7 +86,7 @@ def read_parts(path: Path) -> tuple[dict[str, Any], dict[str, InferenceTensor]]:
         if reader.byte_order != "I":
             raise InputError(f"{part} is big-endian, which is not supported")
         stored += reader.tensors
-    if metadata.get("split.count", 1) > len(parts):
+    if from_json(int, metadata.get("split.count", 1), f"{path}: split.count") > len(parts):
         raise InputError(
             f"{path} is one of {metadata['split.count']} parts; keep their names, "
             "which end like -00001-of-00003.gguf"

@@ -7,6 +7,7 @@ from sharktank_like.checkpoints.huggingface import translate_config
 from sharktank_like.checkpoints.quantized import SIDE_FILES, find_reader
 from sharktank_like.checkpoints.tokenizer_files import OLDER_FILES
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import read_text
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".gguf", ".irpa", ".safetensors", ".json", ".pt", ".pth", ".bin")
@@ -37,6 +38,14 @@ def is_name(source: object) -> bool:
     if not isinstance(source, str) or source.endswith(_FILE_SUFFIXES):
         return False
     return bool(_NAME.fullmatch(source)) and not Path(source).exists()
+
+
+def snapshot_in(folder: Path) -> Path:
+    """For a model's folder in the hub's cache, the revision to read. Any other is left as it is."""
+    main = folder / "refs" / "main"
+    if not main.exists() or (folder / "config.json").exists():
+        return folder
+    return folder / "snapshots" / Path(read_text(main).strip()).name
 
 
 def download(name: str, *, weights: bool = True) -> Path:

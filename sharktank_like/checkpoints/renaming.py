@@ -11,6 +11,7 @@ import torch
 from sharktank_like.models.families.translation import Module, Place, Rows, Translation
 from sharktank_like.models.nodes import ExpertsNode, Node, Slot, find_problems, guarded
 from sharktank_like.support.errors import InputError, raise_problems
+from sharktank_like.support.limits import MOST_TENSORS, require_at_most
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
@@ -25,8 +26,10 @@ _IN_BLOCK = re.compile(r"blk\.(\d+)\.")
 
 def rename(stored: Mapping[str, Leaf], translation: Translation, heading: str) -> Theta:
     """Refuses missing, misshapen and leftover tensors under `heading`, by their stored names."""
-    importer = _Importer(stored, translation)
-    for name, node in translation.decoder.nodes().items():
+    importer, nodes = _Importer(stored, translation), translation.decoder.nodes()
+    count = sum(map(_expert_count, nodes.values()))
+    require_at_most(count, MOST_TENSORS, "the number of tensors that the config describes")
+    for name, node in nodes.items():
         importer.add_node(name, node)
     leaves, labels = importer.leaves, importer.labels
     if translation.tied:

@@ -10,12 +10,13 @@ import torch
 
 from sharktank_like.checkpoints.shards import indexed_files, read_each
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import require_file, write_json
+from sharktank_like.support.files import refuse_unfinished, require_file
+from sharktank_like.support.limits import MOST_HEADER_BYTES
+from sharktank_like.support.outputs import write_json
 from sharktank_like.support.reporting import track
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
-_LARGEST_HEADER = 100_000_000  # the format's own limit
 _SHARD_BYTES = 2**31  # the library writes a file from memory
 _DTYPES = {
     "F64": torch.float64,
@@ -73,6 +74,7 @@ def _list_files(folder: Path) -> list[Path]:
     if not index.exists():
         if paths := sorted(folder.glob("*.safetensors")):
             return paths
+        refuse_unfinished(folder, "*")
         raise InputError(f"{folder} has no .safetensors files, and no pytorch_model.bin")
     return indexed_files(index)
 
@@ -100,8 +102,10 @@ def _find_truncation(path: Path) -> str | None:
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
         present = path.stat().st_size - 8 - header_size
-        if header_size > _LARGEST_HEADER:
-            return None
+        if header_size > MOST_HEADER_BYTES:
+            return (
+                f"is damaged: its header claims more than the limit of {MOST_HEADER_BYTES:,} bytes"
+            )
         if present < 0:
             return "is truncated inside its header"
         try:

@@ -14,7 +14,7 @@ Tensors = dict[str, InferenceTensor]
 def indexed_files(index: Path) -> list[Path]:
     files = from_json(dict[str, str], read_json(index).get("weight_map"), f"{index}: weight_map")
     for name in files.values():
-        if Path(name).name != name or name == "..":
+        if Path(name).name != name or name in ("", "..") or "\0" in name:
             raise InputError(f"{index} names {name!r}, which is outside its folder")
     return [index.parent / name for name in sorted(set(files.values()))]
 

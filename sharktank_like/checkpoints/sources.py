@@ -32,7 +32,7 @@ def load(source: Source, *, config: PathLike | None = None) -> Dataset:
         return source
     path = Path(source).expanduser()
     if path.is_dir():
-        return read_folder(path)
+        return read_folder(hub.snapshot_in(path))
     if hub.is_name(source):
         return read_folder(hub.download(str(source)))
     return _read_file(path)

@@ -1,35 +1,34 @@
 """A bundle: the folder that export writes. It holds no absolute path of its own, so it can move."""
 
+import hashlib
 import re
 import shlex
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from sharktank_like.export.manifest import FORMAT_VERSION, Manifest, Probe, Stage
-from sharktank_like.support import irpa, records, tokenizer
+from sharktank_like.export.manifest import FORMAT_VERSION, Device, Manifest, Probe, Stage
+from sharktank_like.support import irpa, records
 from sharktank_like.support.errors import InputError, raise_problems
-from sharktank_like.support.files import (
-    PathLike,
-    read_json,
-    require_file,
-    temporary_sibling,
-    write_json,
-)
+from sharktank_like.support.files import PathLike, read_json, require_file
 from sharktank_like.support.flags import as_flags
+from sharktank_like.support.outputs import replace_folder, scratch_beside, write_json
+from sharktank_like.support.tokenizer import DEFINITION_FILE, SETTINGS_FILE
 
 MANIFEST = "manifest.json"
 PROBES = "probes.json"
 CONFIG = "config.json"
+STEPS = "steps.json"
 DATASET = "dataset.irpa"
+SEAL_ENTRY = "__sharktank_like_seal__"
 
-_OUR_FILES = {MANIFEST, PROBES, CONFIG, DATASET, tokenizer.DEFINITION_FILE, tokenizer.SETTINGS_FILE}
 _OUR_STAGE_FILES = re.compile(
     r"model(\.stage\d+)?\.(mlir|vmfb)|parameters(\.stage\d+)?(\.rank\d+)?\.irpa"
 )
+_OUR_OTHER_FILES = (MANIFEST, PROBES, CONFIG, STEPS, DATASET, DEFINITION_FILE, SETTINGS_FILE)
+_OUR_FILES = re.compile("|".join([_OUR_STAGE_FILES.pattern, *map(re.escape, _OUR_OTHER_FILES)]))
 
 
 def is_bundle(path: PathLike) -> bool:
@@ -75,14 +74,13 @@ class Bundle:
         return shlex.join(["sharktank-like", "build", *words, *flags])
 
     def require_compiled(self) -> None:
-        compile_again = f"run `sharktank-like compile {shlex.quote(str(self.folder))}`"
         compilation = self.manifest.compilation
         if not self.manifest.origin.has_weights:
             raise InputError(
                 f"{self.folder} was exported with --shapes-only, so it has no weights to run"
             )
         if compilation is None:
-            raise InputError(f"{self.folder} is not compiled; {compile_again}")
+            raise InputError(f"{self.folder} is not compiled; {self._compile_again}")
         runtime = metadata.version("iree-base-runtime")
         if compilation.iree_version.split(".")[:2] != runtime.split(".")[:2]:
             raise InputError(
@@ -92,16 +90,35 @@ class Bundle:
 
     def require_files(self, stage: Stage) -> None:
         """IREE does not check parameters' types, and computes garbage from wrong ones."""
-        require_file(self.folder / stage.vmfb)
+        compilation, vmfb = self.manifest.compilation, self.folder / stage.vmfb
+        if compilation is None or digest_of(vmfb) != compilation.digests.get(stage.vmfb):
+            raise InputError(f"{vmfb} is damaged, or is not this bundle's; {self._compile_again}")
         for device in stage.devices:
-            stored = irpa.read(self.folder / device.archive)
+            try:
+                stored = irpa.read(self.folder / device.archive)
+            except InputError as error:
+                raise InputError(f"{error}; run `{self.rebuild_command()}`") from None
             problems = [
                 f"{name} is {stored[name].type if name in stored else 'missing'}, not {expected}"
                 for name, expected in device.parameters.items()
                 if name not in stored or stored[name].type != expected
             ]
-            heading = f"{self.folder / device.archive} is not this bundle's"
-            raise_problems(f"{heading}; run `{self.rebuild_command()}`", problems)
+            self._refuse_archive(device, problems)
+
+    def require_own_weights(self, stage: Stage) -> None:
+        """Another model's may have the same types. Validation leaves this to the numbers."""
+        for device in stage.devices:
+            seal = irpa.read(self.folder / device.archive).get(SEAL_ENTRY)
+            if seal is None or seal.read().tobytes() != device.seal.encode():
+                self._refuse_archive(device, ["it was exported from other weights, or otherwise"])
+
+    @property
+    def _compile_again(self) -> str:
+        return f"run `sharktank-like compile {shlex.quote(str(self.folder))}`"
+
+    def _refuse_archive(self, device: Device, problems: list[str]) -> None:
+        heading = f"{self.folder / device.archive} is not this bundle's"
+        raise_problems(f"{heading}; run `{self.rebuild_command()}`", problems)
 
 
 @contextmanager
@@ -112,25 +129,17 @@ def staged(output: PathLike) -> Iterator[Path]:
         raise InputError(f"{output} is neither a bundle nor an empty folder; choose another output")
     if Path.cwd().is_relative_to(output):
         raise InputError(f"{output} is replaced as a whole, so run this from outside it")
-    folder = temporary_sibling(output)
-    folder.mkdir()
-    try:
+    with scratch_beside(output) as folder:
+        folder.mkdir()
         yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def publish(folder: Path, output: PathLike) -> Bundle:
-    """Replaces `output` by `folder`. Files that the user had put there are carried over."""
-    destination = Path(output).resolve()
-    earlier = temporary_sibling(destination)
-    if destination.exists():
-        destination.rename(earlier)
-    folder.rename(destination)
-    if earlier.exists():
-        for path in earlier.iterdir():
-            is_ours = path.name in _OUR_FILES or _OUR_STAGE_FILES.fullmatch(path.name)
-            if not is_ours and not (destination / path.name).exists():
-                path.rename(destination / path.name)
-        shutil.rmtree(earlier)
+    replace_folder(folder, Path(output).resolve(), _OUR_FILES)
     return Bundle(output)
+
+
+def digest_of(path: Path) -> str:
+    require_file(path)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

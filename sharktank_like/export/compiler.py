@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from importlib import metadata, resources
 from pathlib import Path
 
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.export.bundle import Bundle, digest_of
 from sharktank_like.export.machine_code import read_machine_code, warn_about
-from sharktank_like.export.manifest import Compilation
+from sharktank_like.export.manifest import Compilation, MachineCode
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import replacing, require_file
+from sharktank_like.support.files import require_file
+from sharktank_like.support.outputs import replacing
 from sharktank_like.support.reporting import timed
 
 _SUMMARY_LINES, _SUMMARY_WIDTH = 3, 300
@@ -86,7 +87,10 @@ def compile_bundle(bundle: Bundle, extra_flags: Sequence[str] = ()) -> None:
             compilation = _compile_for_cpu(modules, compilation)
         else:
             compilation = _compile_for_gpu(modules, compilation, bundle.manifest.target)
-    bundle.update(replace(bundle.manifest, compilation=compilation))
+        digests = {
+            s.vmfb: digest_of(modules[bundle.folder / s.mlir]) for s in bundle.manifest.stages
+        }
+    bundle.update(replace(bundle.manifest, compilation=replace(compilation, digests=digests)))
 
 
 def _compile_for_cpu(modules: Mapping[Path, Path], compilation: Compilation) -> Compilation:
@@ -104,7 +108,7 @@ def _compile_for_gpu(
     modules: Mapping[Path, Path], compilation: Compilation, chip: str
 ) -> Compilation:
     """Reads the machine code from the compiler's dumps: the user's, if they asked for them."""
-    kernels = {}
+    kernels: dict[str, MachineCode] = {}
     for mlir, vmfb in modules.items():
         with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
             theirs = _flag_value(compilation.flags, _DUMP_ALL)

@@ -1,5 +1,6 @@
 """Writes a bundle's files, all but the compiled module."""
 
+import hashlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,9 +26,10 @@ from sharktank_like.ops.gpu.linear import TILE_ROWS
 from sharktank_like.ops.registry import Target
 from sharktank_like.sharding.ranks import split_model
 from sharktank_like.sharding.stages import split_blocks
-from sharktank_like.support import records
+from sharktank_like.support import irpa, records
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import write_json
+from sharktank_like.support.flags import as_flags
+from sharktank_like.support.outputs import write_json
 
 
 def export_model(
@@ -45,13 +47,14 @@ def export_model(
     runs = split_blocks(model, options.pipeline_parallelism_size)
     written = [
         _write_stage(
-            StagePlan(ranks, run, options, activation_dtype, cache_dtype), n, target, folder
+            StagePlan(ranks, run, options, activation_dtype, cache_dtype), n, origin, target, folder
         )
         for n, run in enumerate(runs)
     ]
     for module, stage in written if origin.has_weights else ():
         for rank, device in enumerate(stage.devices):
-            module.write_parameters(rank, folder / device.archive)
+            seal = irpa.Entry.of_text(bundle.SEAL_ENTRY, device.seal)
+            module.write_parameters(rank, folder / device.archive, seal)
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         origin=origin,
@@ -85,7 +88,7 @@ def export_model(
 
 
 def _write_stage(
-    plan: StagePlan, number: int, target: Target, folder: Path
+    plan: StagePlan, number: int, origin: Origin, target: Target, folder: Path
 ) -> tuple[Module, Stage]:
     stage = f".stage{number}" if plan.options.pipeline_parallelism_size > 1 else ""
     count = len(plan.ranks)
@@ -104,11 +107,23 @@ def _write_stage(
             archive=f"parameters{suffix}.irpa",
             cache=plan.cache(rank),
             page_elements=plan.geometry(rank).page_elements,
+            seal=_seal(origin, plan, suffix),
             parameters=module.parameter_types(rank),
         )
         for rank, suffix in enumerate(suffixes)
     )
     return module, Stage(f"model{stage}.mlir", f"model{stage}.vmfb", module.signatures, devices)
+
+
+def _seal(origin: Origin, plan: StagePlan, suffix: str) -> str:
+    weights = (
+        origin.fingerprint,
+        as_flags(origin.quantization),
+        len(plan.ranks),
+        plan.blocks,
+        suffix,
+    )
+    return hashlib.sha256(repr(weights).encode()).hexdigest()
 
 
 def _choose_types(model: Model, target: Target, options: ExportOptions) -> tuple[str, str]:

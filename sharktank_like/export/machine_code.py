@@ -47,7 +47,8 @@ def warn_about(kernels: Mapping[str, MachineCode], chip: str) -> None:
 
 
 def _read_amd(assembly: str) -> dict[str, MachineCode]:
-    bodies = dict(re.findall(r"^(\w+):.*?\n(.*?)^\.Lfunc_end", assembly, re.M | re.S))
+    _, *parts = re.split(r"\.type\s+(\w+),@function", assembly)
+    bodies = dict(zip(parts[::2], parts[1::2], strict=True))
     spills = re.findall(r"\.symbol:\s+(\w+)\.kd.*?\.vgpr_spill_count:\s+(\d+)", assembly, re.S)
     return {
         name: MachineCode(_matrix_instructions(bodies[name]), int(count) * _REGISTER_BYTES)

@@ -73,6 +73,8 @@ class Device:
     archive: str
     cache: CachePiece
     page_elements: int
+    seal: str
+    """Also stored in the archive, which ties that to this bundle and device."""
     parameters: dict[str, TensorType]
 
 
@@ -128,6 +130,8 @@ class Compilation:
     """With `architecture`, what a CPU needs to run the code."""
     machine_code: dict[str, MachineCode] = field(default_factory=dict)
     """By kernel, for a GPU."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """Each module's SHA-256. Damaged machine code would crash the process."""
 
 
 @dataclass(frozen=True)

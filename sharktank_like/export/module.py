@@ -19,7 +19,7 @@ from sharktank_like.ops import cpu, gpu  # noqa: F401 (registers the kernels)
 from sharktank_like.ops.registry import Kernel, Target
 from sharktank_like.ops.tracing import Buffer, Library, Recipe, Symbol
 from sharktank_like.support import irpa
-from sharktank_like.support.files import replacing
+from sharktank_like.support.outputs import replacing
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.theta import Theta
@@ -118,9 +118,9 @@ class Module:
     def parameter_types(self, rank: int) -> dict[str, irpa.TensorType]:
         return {name: plane.tensor_type for name, plane in self._planes[rank].items()}
 
-    def write_parameters(self, rank: int, path: Path) -> None:
+    def write_parameters(self, rank: int, path: Path, *others: irpa.Entry) -> None:
         entries = [plane.to_entry(name) for name, plane in self._planes[rank].items()]
-        irpa.write(path, entries, f"Writing {path.name}")
+        irpa.write(path, [*entries, *others], f"Writing {path.name}")
 
     def _global(self, rank: int, name: str) -> str:
         return _quoted(f"rank{rank}.{name}" if self.library.device_count > 1 else name)

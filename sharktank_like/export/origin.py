@@ -6,6 +6,7 @@ from sharktank_like.checkpoints.shapes import load_shapes
 from sharktank_like.checkpoints.sources import Source, load
 from sharktank_like.export import bundle
 from sharktank_like.export.manifest import Origin
+from sharktank_like.export.steps import Steps
 from sharktank_like.models.decoder import Model
 from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.quantization.schemes import apply_scheme, with_default_scheme
@@ -14,16 +15,25 @@ from sharktank_like.support.files import PathLike
 from sharktank_like.types.dataset import Dataset
 
 
-def prepare(source: Source, quantization: QuantizeOptions, folder: Path) -> tuple[Model, Origin]:
-    """Loads and quantizes. A dataset that its source cannot give again is kept in `folder`."""
+def prepare(source: Source, quantization: QuantizeOptions, steps: Steps) -> tuple[Model, Origin]:
+    """Loads and quantizes. A dataset that its source cannot give again is kept in the bundle."""
     dataset = load(source)
-    quantization = with_default_scheme(quantization, dataset)
-    quantized = apply_scheme(dataset, quantization)
-    if isinstance(source, Dataset) or quantization.needs_calibration:
-        quantized.save(folder / bundle.DATASET)
-        kept = Dataset.load(folder / bundle.DATASET)
-        return Model.of(kept), Origin(None, kept.fingerprint(), QuantizeOptions("none"))
-    return Model.of(quantized), Origin(_name_of(source), dataset.fingerprint(), quantization)
+    quantization, fingerprint = with_default_scheme(quantization, dataset), dataset.fingerprint()
+    if not isinstance(source, Dataset) and not quantization.needs_calibration:
+        origin = Origin(_name_of(source), fingerprint, quantization)
+        return Model.of(apply_scheme(dataset, quantization)), origin
+
+    path = steps.folder / bundle.DATASET
+
+    def quantize() -> str:
+        apply_scheme(dataset, quantization).save(path)
+        return Dataset.load(path).fingerprint()
+
+    samples = quantization.needs_calibration and bundle.digest_of(
+        Path(str(quantization.calibration))
+    )
+    kept = steps.run("Quantizing", (fingerprint, quantization, samples), quantize)
+    return Model.of(Dataset.load(path)), Origin(None, kept, QuantizeOptions("none"))
 
 
 def prepare_shapes(source: Source, quantization: QuantizeOptions) -> tuple[Model, Origin]:

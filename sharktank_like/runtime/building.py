@@ -1,24 +1,33 @@
 """`export` and `build`: the steps from a source to a bundle, and the bundle's safe arrival."""
 
+import platform
+import re
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from sharktank_like import ops
 from sharktank_like.checkpoints.sources import Source
-from sharktank_like.export.bundle import Bundle, publish, staged
+from sharktank_like.export.bundle import STEPS, Bundle, digest_of, publish, staged
 from sharktank_like.export.compiler import compile_bundle
 from sharktank_like.export.exporter import export_model
+from sharktank_like.export.manifest import Compilation, Origin
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.export.origin import prepare, prepare_shapes
+from sharktank_like.export.steps import Steps
+from sharktank_like.export.targets import resolve_target
+from sharktank_like.models.decoder import Model
 from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import Prompt
 from sharktank_like.runtime.validation.bundles import validate_bundle
 from sharktank_like.runtime.validation.report import Report
 from sharktank_like.runtime.validation.scenario import choose_prompt
+from sharktank_like.support import records
 from sharktank_like.support.errors import ValidationError
-from sharktank_like.support.files import PathLike, refuse_overwriting
+from sharktank_like.support.files import PathLike
+from sharktank_like.support.outputs import refuse_overwriting
 from sharktank_like.types.dataset import Dataset
 
 
@@ -32,6 +41,7 @@ def build(
 ) -> Report:
     """Quantizes, exports, compiles and validates. The keywords are the command's flags.
 
+    Steps that would give what is in `output` already are skipped.
     A bundle that fails validation raises `ValidationError`, and does not replace `output`.
     """
     quantization, export = _take(QuantizeOptions, options), _take(ExportOptions, options)
@@ -42,14 +52,16 @@ def build(
         refuse_overwriting(source, output)
 
     with staged(output) as folder:
-        model, origin = prepare(source, quantization, folder)
-        bundle = export_model(model, origin, export, folder)
+        steps = Steps(folder, earlier=Path(output))
+        model, origin = prepare(source, quantization, steps)
+        bundle = _export(steps, model, origin, export)
         tokens = choose_prompt(bundle, prompt)
-        compile_bundle(bundle, compiler_flags)
-        report = validate_bundle(bundle, model, tokens, placement)
+        _compile(steps, bundle, compiler_flags)
+        report = _validate(steps, bundle, model, tokens, placement)
         if not report.passed:
             kept = _keep_for_study(folder, Path(output).resolve())
             raise ValidationError(f"validation failed, so the bundle went to {kept}", report)
+        steps.save()
         publish(folder, output)
     return report
 
@@ -65,12 +77,54 @@ def export(
     if not isinstance(source, Dataset):
         refuse_overwriting(source, output)
     with staged(output) as folder:
+        steps = Steps(folder)
         if shapes_only:
             model, origin = prepare_shapes(source, quantization)
         else:
-            model, origin = prepare(source, quantization, folder)
-        export_model(model, origin, options, folder)
+            model, origin = prepare(source, quantization, steps)
+        _export(steps, model, origin, options)
+        steps.save()
         return publish(folder, output)
+
+
+def _export(steps: Steps, model: Model, origin: Origin, options: ExportOptions) -> Bundle:
+    def work() -> None:
+        export_model(model, origin, options, steps.folder)
+
+    steps.run(
+        "Exporting", (origin, options, resolve_target(options.target).flags, _kernels()), work
+    )
+    return Bundle(steps.folder)
+
+
+def _compile(steps: Steps, bundle: Bundle, flags: Sequence[str]) -> None:
+    def work() -> dict[str, Any]:
+        compile_bundle(bundle, flags)
+        return records.to_json(bundle.manifest.compilation)
+
+    sources = [digest_of(bundle.folder / stage.mlir) for stage in bundle.manifest.stages]
+    uses_files = any(re.search("dump|print|file|spec|library", flag) for flag in flags)
+    inputs = sources, bundle.manifest.target_flags, list(flags)
+    record = steps.run("Compiling", inputs, work, always=uses_files)
+    compilation = records.from_json(Compilation, record, STEPS)
+    bundle.update(replace(bundle.manifest, compilation=compilation))
+
+
+def _validate(
+    steps: Steps, bundle: Bundle, model: Model, tokens: list[int], placement: Placement
+) -> Report:
+    def work() -> dict[str, Any]:
+        return records.to_json(validate_bundle(bundle, model, tokens, placement))
+
+    machine = platform.node(), placement, placement.obstacle(bundle.manifest)
+    inputs = steps.key_of("Exporting"), bundle.manifest.compilation, tokens, machine
+    return records.from_json(Report, steps.run("Validating", inputs, work), STEPS)
+
+
+def _kernels() -> list[tuple[str, str, int]]:
+    """A user may have registered others."""
+    registered = (getattr(getattr(ops, name), "kernels", ()) for name in ops.__all__)
+    return [(k.backend, k.name, k.priority) for kernels in registered for k in kernels]
 
 
 def _take(record: Any, options: dict[str, Any]) -> Any:

@@ -31,6 +31,8 @@ class CompiledEngine(Engine):
         placement: Placement,
         stages: Sequence[int] | None = None,
         stand_ins: Path | None = None,
+        *,
+        any_weights: bool = False,
     ) -> None:
         """Loads `stages`, or all. `stand_ins` is a folder of modules compiled for this CPU."""
         bundle.require_compiled()
@@ -46,6 +48,8 @@ class CompiledEngine(Engine):
         for number in stages or range(len(manifest.stages)):
             stage, devices = manifest.stages[number], self.devices[number]
             bundle.require_files(stage)
+            if not any_weights:
+                bundle.require_own_weights(stage)
             vmfb = (stand_ins or bundle.folder) / stage.vmfb
             self.sessions.append(Session(bundle, stage, open_devices(devices), vmfb))
 

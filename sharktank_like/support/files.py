@@ -1,19 +1,19 @@
-"""Reading files as people save them, and writing so that a failure damages nothing."""
+"""Reading files as people save them."""
 
 import codecs
+import glob
 import json
 import os
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.limits import MOST_HEADER_BYTES, MOST_NESTING, require_at_most
 
 PathLike = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
+_UNFINISHED_SUFFIXES = (".part", ".incomplete", ".crdownload", ".download")
 _ENCODINGS = (  # UTF-32's mark begins with UTF-16's, so the order matters
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -26,11 +26,20 @@ def require_file(path: Path) -> None:
     """Refuses a file that is missing, or that only stands in for the real one."""
     if path.is_symlink() and not path.exists():
         raise InputError(f"{path} links to a missing file; was its download finished?")
+    if not path.exists():
+        refuse_unfinished(path.parent, glob.escape(path.name))
     if not path.is_file():
         raise InputError(f"{path} is not a file" if path.exists() else f"{path} is missing")
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise InputError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
+
+
+def refuse_unfinished(folder: Path, pattern: str) -> None:
+    """For a file that is missing: looks for what browsers and download tools leave in its place."""
+    for suffix in _UNFINISHED_SUFFIXES:
+        for path in folder.glob(pattern + suffix):
+            raise InputError(f"{path} is an unfinished download; let it finish, or start it again")
 
 
 def read_text(path: PathLike) -> str:
@@ -51,44 +60,28 @@ def read_text(path: PathLike) -> str:
 
 
 def parse_json_object(text: str | bytes, origin: object) -> dict[str, Any]:
+    require_at_most(len(text), MOST_HEADER_BYTES, f"the size of {origin}")
     try:
         value = json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"{origin} is nested more than {MOST_NESTING} deep") from None
+    except ValueError as error:
         raise InputError(f"{origin} is not valid JSON: {error}") from None
+    require_at_most(_depth(value), MOST_NESTING, f"the nesting of {origin}")
     if not isinstance(value, dict):
         raise InputError(f"{origin} must hold a JSON object")
     return value
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    require_file(path)
+    require_at_most(path.stat().st_size, MOST_HEADER_BYTES, f"the size of {path}")
     return parse_json_object(read_text(path), path)
 
 
-def write_json(path: Path, value: object, indent: int | None = 2) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
-
-
-def temporary_sibling(path: Path) -> Path:
-    """A hidden name on the same file system, which nothing mistakes for a finished output."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary name to write to, which becomes `path` if all goes well."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; name a file to write")
-    path = path.resolve()
-    temporary = temporary_sibling(path)
-    try:
-        yield temporary
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def refuse_overwriting(source: PathLike, output: PathLike) -> None:
-    if Path(source).exists() and Path(source).resolve().is_relative_to(Path(output).resolve()):
-        raise InputError(f"writing {output} would overwrite the input {source}; choose another")
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        depth, level = depth + 1, [child for each in children for child in each]
+    return depth

@@ -15,7 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import parse_json_object, replacing, require_file
+from sharktank_like.support.files import parse_json_object, require_file
+from sharktank_like.support.limits import MOST_HEADER_BYTES, MOST_TENSORS, require_at_most
+from sharktank_like.support.outputs import replacing
 from sharktank_like.support.records import from_json
 from sharktank_like.support.reporting import track
 
@@ -49,6 +51,11 @@ class Entry:
     size: int
     read: Callable[[], Bytes]
     type: TensorType | None = None
+
+    @classmethod
+    def of_text(cls, name: str, text: str) -> "Entry":
+        data = np.frombuffer(text.encode(), np.uint8)
+        return cls(name, len(data), data.view)
 
 
 def write(path: Path, entries: Sequence[Entry], description: str) -> None:
@@ -96,6 +103,8 @@ def read(path: Path) -> dict[str, Entry]:
     _, major, minor, _, next_header, _, count, *segments = header
     if major != 0 or next_header:
         raise InputError(f"{path} is a chained or newer archive (version {major}.{minor})")
+    require_at_most(count, MOST_TENSORS, f"the number of entries in {path}")
+    require_at_most(segments[3], MOST_HEADER_BYTES, f"the size of the names in {path}")
     table = cut(data, segments[0:2], "the entry table")
     strings = cut(data, segments[2:4], "the table of names")
     storage = data[segments[4] :]
@@ -109,6 +118,8 @@ def read(path: Path) -> dict[str, Entry]:
         metadata = cut(strings, fields[2:4], f"the type of {name}").tobytes()
         content = cut(storage, fields[5:7], name)
         entry_type = _decode_type(metadata, f"the type of {name} in {path}")
+        if name in entries:
+            raise InputError(f"{path} has two entries named {name!r}")
         entries[name] = Entry(name, len(content), content.view, entry_type)
         position += _align(size, _ENTRY_ALIGNMENT)
     return entries

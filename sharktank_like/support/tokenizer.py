@@ -1,15 +1,16 @@
 """A model's tokenizer and chat template, in the form that datasets and bundles store."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from sharktank_like.support.chat_template import TemplateFailure, render
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import read_json, read_text, write_json
+from sharktank_like.support.files import read_json, read_text
+from sharktank_like.support.outputs import write_json
+from sharktank_like.support.records import from_json
 
 DEFINITION_FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 _TEMPLATE_FILE, _SPECIAL_TOKENS_FILE = "chat_template.jinja", "special_tokens_map.json"
@@ -37,13 +38,19 @@ class Tokenizer:
         if (folder / _TEMPLATE_FILE).exists():
             template = read_text(folder / _TEMPLATE_FILE)
         elif isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+            named = from_json(tuple[dict[str, str], ...], template, f"{folder}: chat_template")
+            template = {each.get("name"): each.get("template") for each in named}.get("default")
         special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
+            name: token.get("content") if isinstance(token, dict) else token
             for name in _SPECIAL_TOKENS
             if (token := settings.get(name))
         }
-        return cls(definition or read_text(folder / DEFINITION_FILE), template, special_tokens)
+        record = {
+            "definition": definition or read_text(folder / DEFINITION_FILE),
+            "chat_template": template,
+            "special_tokens": special_tokens,
+        }
+        return from_json(cls, record, f"the tokenizer in {folder}")
 
     def save(self, folder: Path) -> None:
         (folder / DEFINITION_FILE).write_text(self.definition, encoding="utf-8")
@@ -84,26 +91,10 @@ class Tokenizer:
         return backend
 
     def _render(self, messages: Sequence[Mapping[str, str]], reply: bool) -> str:
-        from jinja2 import TemplateError, sandbox
-
-        def refuse(message: str) -> NoReturn:
-            raise TemplateError(message)
-
         if self.chat_template is None:
             raise InputError("this model has no chat template; give it a plain prompt")
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, indent=None: json.dumps(
-            value, indent=indent, ensure_ascii=False
-        )
+        variables = {**self.special_tokens, "messages": messages, "add_generation_prompt": reply}
         try:
-            return environment.from_string(self.chat_template).render(
-                messages=messages,
-                add_generation_prompt=reply,
-                raise_exception=refuse,
-                strftime_now=lambda pattern: datetime.now().strftime(pattern),
-                **self.special_tokens,
-            )
-        except (TemplateError, TypeError, ArithmeticError, RecursionError) as error:
+            return render(self.chat_template, variables)
+        except TemplateFailure as error:
             raise InputError(f"the model's chat template failed: {error}") from None

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike, parse_json_object
@@ -91,10 +89,10 @@ class Dataset:
             entries += [plane.to_entry(stored[key]) for key, plane in leaf.planes.items()]
         index = {"format_version": FORMAT_VERSION, "properties": self.properties, "leaves": leaves}
         try:
-            text = np.frombuffer(json.dumps(index).encode(), np.uint8)
+            text = json.dumps(index)
         except TypeError as error:
             raise InputError(f"a dataset's properties must be JSON values: {error}") from None
-        return [irpa.Entry(INDEX_ENTRY, len(text), text.view), *entries]
+        return [irpa.Entry.of_text(INDEX_ENTRY, text), *entries]
 
 
 def _kind_of(leaf: Leaf) -> str:

@@ -61,7 +61,7 @@ class Layout(ABC):
 
     @staticmethod
     def from_json(record: Mapping[str, Any], where: str) -> "Layout":
-        fields = dict(record)
+        fields = records.from_json(dict[str, Any], record, f"the layout of {where}")
         kind = str(fields.pop("kind", None))
         if kind not in _LAYOUTS:
             raise InputError(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.limits import MOST_NESTING, require_at_most
 from sharktank_like.types.printing import format_tree
 from sharktank_like.types.tensors import Leaf, PrimitiveTensor
 
@@ -96,6 +97,7 @@ class Theta:
         *parents, last = keys = name.split(".")
         if not all(keys):
             raise InputError(f"{name!r} is not a valid name for a leaf")
+        require_at_most(len(keys), MOST_NESTING, f"the number of parts in the name {name!r:.60}")
         node = self._tree
         for key in parents:
             node = node.setdefault(key, {})

@@ -61,7 +61,7 @@ def run_compiled(
     if placement.names_gpu:  # then a stand-in is not what was asked for
         placement.require_fit(bundle)
     stand_ins = _compile_stand_ins(bundle, scratch) if obstacle else None
-    engine = CompiledEngine(bundle, placement, stand_ins=stand_ins)
+    engine = CompiledEngine(bundle, placement, stand_ins=stand_ins, any_weights=True)
     caveats = [not_tested(obstacle)] if obstacle else []
     if bundle.manifest.gpu_driver and not obstacle:
         caveats = [f"It ran on {engine.devices[0].describe()}."]

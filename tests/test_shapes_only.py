@@ -1,0 +1,40 @@
+"""`export --shapes-only`, and the memory plan that export prints."""
+
+import json
+import shutil
+
+import pytest
+
+from sharktank_like.export.bundle import Bundle
+from tests.helpers import edited_copy, exported
+
+
+@pytest.mark.parametrize("scheme", ["none", "fp8", "int4"])
+def test_a_config_alone_gives_the_same_module(llama, scheme, tmp_path, command):
+    config = shutil.copy(llama / "config.json", tmp_path / "tiny.json")
+    flags = (f"--scheme={scheme}", "--target=mi325x", "--tensor-parallelism-size=2", "--json")
+    outcome = command("export", config, "-o", tmp_path / "shapes", "--shapes-only", *flags)
+    real = exported(llama, tmp_path / "real", scheme, target="gfx942", tensor_parallelism_size=2)
+    assert (tmp_path / "shapes/model.mlir").read_text() == (real.folder / "model.mlir").read_text()
+    assert not list((tmp_path / "shapes").glob("*.irpa"))
+
+    memory = json.loads(outcome.out)["memory"]
+    assert (memory["chip"], memory["capacity_bytes"]) == ("mi325x", 256 * 2**30)
+    for planned, device in zip(memory["devices"], real.manifest.devices, strict=True):
+        size = (real.folder / device.archive).stat().st_size
+        assert size - 20_000 < planned["weight_bytes"] < size
+        assert planned["cache_bytes_per_token"] == 3 * 2 * 12 * 2
+        assert planned["tokens_that_fit"] == pytest.approx(0.9 * 256 * 2**30 / 144, rel=1e-4)
+
+
+def test_what_needs_weights_is_refused(llama, tmp_path, command):
+    output = tmp_path / "out"
+    assert "tokens of cache fit" in command("export", llama, "-o", output, "--shapes-only").out
+    assert not Bundle(output).manifest.origin.has_weights
+    assert "--shapes-only" in command("generate", output, "--tokens=1").err
+    calibrated = ("--shapes-only", "--scheme=gptq", "--calibration=text.txt")
+    assert (
+        "calibration needs the weights" in command("export", llama, "-o", output, *calibrated).err
+    )
+    quantized = edited_copy(llama, tmp_path / "m", {"quantization_config": {"quant_method": "fp8"}})
+    assert "name the --scheme" in command("export", quantized, "-o", output, "--shapes-only").err
