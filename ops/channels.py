@@ -79,6 +79,13 @@ def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
+def pad_columns(data: torch.Tensor, width: int) -> torch.Tensor:
+    if data.shape[-1] == width:
+        return data
+    bits = data.view(_INTEGERS[data.dtype.itemsize])
+    return functional.pad(bits, (0, width - data.shape[-1])).view(data.dtype)
+
+
 def is_scaled_per_channel(weight: InferenceTensor) -> bool:
     """Or per tensor: either way, the scale can wait until a product is summed."""
     layout = weight.layout if isinstance(weight, PlanarQuantizedTensor) else None

@@ -9,8 +9,10 @@ from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.targets import resolve_target
 from sharktank_like.ops.cpu.integers import has_integer_product
 from sharktank_like.runtime.validation.layer import run_layer
+from sharktank_like.types.layouts import GroupedLayout
+from sharktank_like.types.packing import pack_bits
 from sharktank_like.types.quantizers import RunQuantizer
-from tests.helpers import error, random_tokens, write_llama
+from tests.helpers import compiled, error, random_tokens, write_llama
 from tests.layouts import LAYOUTS, random_tensor
 
 QUICK = [
@@ -89,3 +91,31 @@ def test_export_records_the_rounding_and_exact_turns_it_off(tmp_path):
         assert len(Bundle(tmp_path / "out").manifest.rounded_inputs) == (0 if exact else 7)
         errors.append(error(stl.LLM(tmp_path / "out").logits(tokens), expected))
     assert errors[1] < 1e-5 < errors[0] < 0.03
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize("name", ["fp8 per channel", "int8 in groups of 32"])
+def test_the_widest_published_layer_fits_the_stack(name, rows):
+    leaves = {"a": random_tensor(name, (33, 53248)), "b": random_tensor(name, (9, 53248), 1)}
+    leaves |= {"bias": torch.randn(9)} | ({"q": RunQuantizer()} if "int" in name else {})
+    report = stl.validate_layer(products, stl.Theta(leaves), torch.randn(rows, 53248))
+    assert report.passed, report
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+def test_the_largest_codes_do_not_overflow_16_bit_sums(bits):
+    codes = torch.full((9, 64), 2**bits - 1, dtype=torch.uint8)
+    planes = {"codes": codes if bits == 8 else pack_bits(codes, bits), "scale": torch.ones(9, 2)}
+    weight = stl.PlanarQuantizedTensor((9, 64), GroupedLayout(bits, 32), planes)
+    theta = stl.Theta({"a": weight, "b": weight, "bias": torch.zeros(9), "q": RunQuantizer()})
+    assert stl.validate_layer(products, theta, torch.tensor([[1.0], [-1.0]]).expand(2, 64)).passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processor", ["neoverse-n1", "znver4", "skylake-avx512", "x86-64-v2"])
+def test_every_form_compiles_for_other_processors(processor, tmp_path):
+    source = write_llama(tmp_path / "m", num_hidden_layers=1)
+    dataset = stl.quantize(source, "int4", override={"attn_*": "int8", "ffn_down": "fp8"})
+    bundle = compiled(dataset, tmp_path / "out", target=f"cpu:{processor}", bs_decode=(1, 8))
+    has_integers = processor in ("znver4", "skylake-avx512")
+    assert ("llvm.x86" in (bundle / "model.mlir").read_text()) == has_integers

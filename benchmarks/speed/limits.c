@@ -11,18 +11,17 @@
 #endif
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 
-enum { BYTES = 1 << 30, PREFETCH_BYTES = 2048, CHAINS = 12, STEPS = 20000000, TRIES = 3 };
+enum { BYTES = 1 << 30, STREAMS = 4, CHAINS = 12, STEPS = 20000000, TRIES = 3 };
 volatile float sink;
 
+// One stream per thread would understate the limit by a third.
 static void read_share(const Vector *data) {
-  size_t count = BYTES / sizeof(Vector) / omp_get_num_threads();
-  const Vector *share = data + count * omp_get_thread_num();
-  Vector a = {0}, b = {0};
-  for (size_t i = 0; i + 1 < count; i += 2) {
-    __builtin_prefetch((const char *)(share + i) + PREFETCH_BYTES);
-    a += share[i], b += share[i + 1];
-  }
-  sink = (a + b)[0];
+  size_t count = BYTES / sizeof(Vector) / omp_get_num_threads() / STREAMS;
+  const Vector *share = data + count * STREAMS * omp_get_thread_num();
+  Vector sums[STREAMS] = {0};
+  for (size_t i = 0; i < count; i++)
+    for (int stream = 0; stream < STREAMS; stream++) sums[stream] += share[stream * count + i];
+  for (int stream = 0; stream < STREAMS; stream++) sink += sums[stream][0];
 }
 
 static void multiply_and_add(const Vector *data) {

@@ -6,22 +6,21 @@ float path, which every layout has.
 
 import functools
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from sharktank_like.ops.cpu.arithmetic import Arithmetic, Fields
+from sharktank_like.ops.cpu.arithmetic import Arithmetic, Fields, InputOrder
 from sharktank_like.ops.cpu.dispatch import Dispatch, per_row
 from sharktank_like.ops.cpu.memory import Memory
-from sharktank_like.ops.cpu.packed import QUAD, RUN, PackedPanels, as_grouped
-from sharktank_like.ops.cpu.panels import Strip
+from sharktank_like.ops.cpu.packed import RUN, PackedPanels, as_grouped
+from sharktank_like.ops.cpu.panels import QUAD, Strip
 from sharktank_like.ops.cpu.rounding import scale_of_row
 from sharktank_like.ops.elements import nearest_code
 from sharktank_like.ops.formulas import scale_from_amax
 from sharktank_like.ops.mlir import Size, Value, Variable, type_of
 from sharktank_like.ops.registry import Target
-from sharktank_like.ops.tracing import Symbol, Trace
+from sharktank_like.ops.tracing import Symbol
 from sharktank_like.types.quantizers import Quantizer, RunQuantizer
 from sharktank_like.types.tensors import InferenceTensor
 
@@ -38,22 +37,38 @@ def has_integer_product(target: Target, weight: InferenceTensor) -> bool:
 class IntegerArithmetic(Arithmetic):
     """A step is a unit. Its fields are its quads, part after part, then its scale and offset."""
 
-    def __init__(
-        self,
-        trace: Trace,
-        x: Symbol,
-        panels: PackedPanels,
-        quantizer: Quantizer,
-        amax: Symbol | None,
-    ) -> None:
+    most_rows = 4
+
+    def __init__(self, panels: PackedPanels, quantizer: Quantizer, amax: Symbol | None) -> None:
         self.panels: PackedPanels = panels
-        self._codes, self._factors = _to_int8(trace, x, panels.unit, quantizer, amax)
-        self._has_vnni = "avx512vnni" in trace.target.features
+        self._quantizer, self._amax = quantizer, amax
+        self._has_vnni = "avx512vnni" in panels.codes.trace.target.features
         self._quads = panels.unit // QUAD
         # AVX2 sums pairs of products in 16 bits, which whole bytes would overflow.
         self._parts = 2 if panels.layout.bits == 8 and not self._has_vnni else 1
         self.columns_per_step, self.fields_per_step = panels.unit, self._parts * self._quads + 2
-        self.most_rows = int(os.environ.get("IROWS", 4))
+
+    def take_input(self, order: InputOrder) -> None:
+        """As quads of codes, and for each unit its scale and that times the sum of its codes."""
+        x, unit, quantizer = order.x, self.columns_per_step, self._quantizer
+        self._codes, self._factors = (
+            order.new(torch.int32, QUAD),
+            order.new(torch.float32, unit // 2),
+        )
+        with per_row(x.trace, "to_int8", x) as (code, row):
+            source, per_run = code.read(x).row(row), isinstance(quantizer, RunQuantizer)
+            row_scale = None if per_run else scale_of_row(code, x, row, quantizer, self._amax)
+            for run in code.range(0, x.width, RUN):
+                largest = source.load(run, RUN).magnitude_bits().reduce("maxsi").view("f32")
+                scale = scale_from_amax(largest, torch.int8) if row_scale is None else row_scale
+                for k in (run + first for first in range(0, RUN, unit)):
+                    codes = nearest_code(source.load(k, unit) / scale, torch.int8)
+                    place = order.origin(code, row, run) + k
+                    quads = codes.to("i32").to("i8").view("i32")
+                    code.write(self._codes).store_raw(place // QUAD, quads)
+                    factors = code.write(self._factors) + place // unit * 2
+                    factors.store(0, scale)
+                    factors.store(1, scale * codes.reduce("add"))
 
     def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
         for run, first_quad in self.panels.units(strip, start, stop):
@@ -65,14 +80,16 @@ class IntegerArithmetic(Arithmetic):
         code: Dispatch,
         k: Value,
         fields: Fields,
-        rows: Sequence[Size],
+        origins: Sequence[Value],
         sums: Sequence[Variable],
     ) -> None:
-        inputs = [code.read(self._codes).row(row) + k // QUAD for row in rows]
+        inputs = [code.read(self._codes) + origin // QUAD + k // QUAD for origin in origins]
         dots = (self._dots_in_32_bits if self._has_vnni else self._dots_in_16_bits)(fields, inputs)
         scale, offset = (fields(self.fields_per_step - back) for back in (2, 1))
-        for row, dot, total in zip(rows, dots, sums, strict=True):
-            own = code.read(self._factors).row(row) + k // self.columns_per_step * 2
+        for origin, dot, total in zip(origins, dots, sums, strict=True):
+            own = (
+                code.read(self._factors) + (origin // self.panels.unit + k // self.panels.unit) * 2
+            )
             total.set(dot.to("f32").fma(scale * own.load(0), offset.fma(own.load(1), total)))
 
     def _field(self, strip: Strip, run: Value, first_quad: int, number: int) -> Value:
@@ -111,31 +128,18 @@ class IntegerArithmetic(Arithmetic):
         return dots
 
 
-def _to_int8(
-    trace: Trace, x: Symbol, unit: int, quantizer: Quantizer, amax: Symbol | None
-) -> tuple[Symbol, Symbol]:
-    """The codes as int32 quads, and for each unit its scale and that times its codes' sum."""
-    quads = trace.new((*x.shape[:-1], x.width // QUAD), torch.int32)
-    factors = trace.new((*x.shape[:-1], 2 * x.width // unit), torch.float32)
-    with per_row(trace, "to_int8", x) as (code, row):
-        source, output = code.read(x).row(row), code.write(factors).row(row)
-        per_run = isinstance(quantizer, RunQuantizer)
-        row_scale = None if per_run else scale_of_row(code, x, row, quantizer, amax)
-        for run in code.range(0, x.width, RUN):
-            largest = source.load(run, RUN).magnitude_bits().reduce("maxsi").view("f32")
-            scale = scale_from_amax(largest, torch.int8) if row_scale is None else row_scale
-            for k in (run + first for first in range(0, RUN, unit)):
-                codes = nearest_code(source.load(k, unit) / scale, torch.int8)
-                code.write(quads).row(row).store_raw(
-                    k // QUAD, codes.to("i32").to("i8").view("i32")
-                )
-                output.store(k // unit * 2, scale)
-                output.store(k // unit * 2 + 1, scale * codes.reduce("add"))
-    return quads, factors
-
-
 def _added(totals: Sequence[Value], terms: Iterable[Value]) -> list[Value]:
-    return [a + b for a, b in zip(totals, terms, strict=True)] if totals else list(terms)
+    pairs = zip(totals, terms, strict=True)
+    return [_pinned(total + term) for total, term in pairs] if totals else list(terms)
+
+
+def _pinned(value: Value) -> Value:
+    """Costs nothing. Without it, LLVM does all the additions last, and spills every product."""
+    if value.lanes * int(value.element[1:]) > 256:
+        low, high = map(_pinned, value.halves())
+        return low.joined(high)
+    text = f'llvm.inline_asm has_side_effects "", "=v,0" {value} : ({value.type}) -> {value.type}'
+    return value.code.op(text, value.element, value.lanes)
 
 
 def _byte_products(unsigned: Value, signed: Value) -> Value:

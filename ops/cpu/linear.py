@@ -11,7 +11,7 @@ from sharktank_like.ops.cpu.arithmetic import Arithmetic, FloatArithmetic
 from sharktank_like.ops.cpu.dispatch import per_row
 from sharktank_like.ops.cpu.integers import IntegerArithmetic, has_integer_product
 from sharktank_like.ops.cpu.packed import PackedPanels, as_grouped
-from sharktank_like.ops.cpu.panels import DensePanels, Panels, Strip, is_dense
+from sharktank_like.ops.cpu.panels import QUAD, DensePanels, Panels, Strip, is_dense
 from sharktank_like.ops.cpu.product import Product
 from sharktank_like.ops.cpu.rounding import whole_amax
 from sharktank_like.ops.cpu.tokenwise import convert
@@ -106,8 +106,10 @@ def panel_lookup(
         token = wanted.at_least(0).at_most(table.shape[0] - 1)
         scale = 1 if panels.scales is None else code.read(panels.scales).load(token)
         channel = Strip(code, token // PANEL, token % PANEL, lanes=0)
-        for k, value in panels.columns(channel, 0, panels.depth):
-            code.write(result).row(row).store(k, token.equals(wanted).select(value * scale, 0))
+        for k, quad in panels.quads(channel, 0, panels.depth):
+            for column in range(QUAD):
+                value = token.equals(wanted).select(quad(column) * scale, 0)
+                code.write(result).row(row).store(k + column, value)
     return trace.compact(result.narrow(panels.lead, table.shape[1]))
 
 
@@ -131,20 +133,19 @@ def _products(
     together = 1 if layout and layout.has_index else len(weights)
     for part in (slice(first, first + together) for first in range(0, len(weights), together)):
         panels = _panels(trace, weights[part])
-        padded = _padded(x, panels)
-        arithmetic: Arithmetic = FloatArithmetic(panels, padded)
+        arithmetic: Arithmetic = FloatArithmetic(panels)
         if in_integers and quantizer and isinstance(panels, PackedPanels):
-            arithmetic = IntegerArithmetic(
-                trace, padded, panels, quantizer, whole_amax(x, quantizer, amax)
-            )
+            arithmetic = IntegerArithmetic(panels, quantizer, whole_amax(x, quantizer, amax))
         output = trace.new((*x.shape[:-1], panels.channels.count), torch.float32)
-        yield Product(arithmetic, panels.channels.biases(trace, biases[part]), output)
+        yield Product(
+            arithmetic, _padded(x, panels), panels.channels.biases(trace, biases[part]), output
+        )
 
 
 def _padded(x: Symbol, panels: Panels) -> Symbol:
-    """f32, with zeros where the panels have padding."""
+    """With zeros where the panels have padding."""
     if x.width == panels.depth:
-        return convert(x.trace, x, torch.float32)
+        return x
     result = x.trace.new((*x.shape[:-1], panels.depth), torch.float32)
     with per_row(x.trace, "pad", x) as (code, row):
         source, output = code.read(x).row(row), code.write(result).row(row)

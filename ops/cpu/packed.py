@@ -6,8 +6,8 @@ neighbouring columns, a *quad*, which is what integer dot products take. With 4 
     word 0:  byte 0 = [k4|k0]  byte 1 = [k5|k1]  byte 2 = [k6|k2]  byte 3 = [k7|k3]
 
 so one shift and one mask give a quad. A width that does not divide 8 is cut into slices that do,
-such as 4 + 2 for 6 bits, each with words of its own. Scales and the like keep their stored types,
-as [panels][groups][32].
+such as 4 + 2 for 6 bits, each with words of its own. Each of a run's words goes to another
+stream. Scales and the like keep their stored types, in one stream each.
 """
 
 import functools
@@ -18,7 +18,7 @@ import torch
 from torch.nn import functional
 
 from sharktank_like.ops.channels import PANEL, Channels, round_up
-from sharktank_like.ops.cpu.panels import Panels, Strip, as_panels
+from sharktank_like.ops.cpu.panels import QUAD, Panels, Quad, Strip, as_panels, rows_of
 from sharktank_like.ops.elements import SHRINKAGE, widen
 from sharktank_like.ops.formulas import group_factors
 from sharktank_like.ops.mlir import Size, Value
@@ -29,7 +29,7 @@ from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import CODE_TYPES
 from sharktank_like.types.tensors import InferenceTensor
 
-RUN, QUAD = 32, 4
+RUN = 32
 SMALLEST_GROUP = 16
 
 _EACH_BYTE = 0x01010101
@@ -64,29 +64,31 @@ class PackedPanels(Panels):
         ]
         self._planes = {key: self._parameter(trace, key, weights) for key in keys}
 
-    def columns(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Value]]:
+    def quads(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Quad]]:
+        def decode(k: Value, word: Value, shared: tuple[Value, Value] | None, byte: int) -> Value:
+            scale, offset = shared or self.factors(strip, k + byte)
+            return self._as_float(word >> 8 * byte).fma(scale, offset)
+
         for run, first_quad in self.units(strip, start, stop):
             first = run * RUN + first_quad * QUAD
             shared = None if self.layout.has_index else self.factors(strip, first)
             for quad in strip.code.range(first_quad, first_quad + self.unit // QUAD):
-                word = self.quad(strip, run, quad)
-                for byte in range(QUAD):
-                    k = run * RUN + quad * QUAD + byte
-                    scale, offset = shared or self.factors(strip, k)
-                    yield k, self._as_float(word >> 8 * byte).fma(scale, offset)
+                k = run * RUN + quad * QUAD
+                yield k, functools.partial(decode, k, self.quad(strip, run, quad), shared)
 
     def units(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, int]]:
         """Loops over the units, each as its run and its first quad in that."""
         for run in strip.code.range(start // RUN, stop // RUN):
-            strip.prefetch(strip.start(self.codes), run * self.layout.bits, self.layout.bits)
+            strip.prefetch_after(self.codes, run)
             for first_quad in range(0, RUN // QUAD, self.unit // QUAD):
                 yield run, first_quad
 
     def quad(self, strip: Strip, run: Value, quad: Size) -> Value:
         """Per channel, a word of four unsigned codes."""
-        words, parts = strip.start(self.codes) + run * (self.layout.bits * PANEL), []
+        parts = []
         for lowest, size in _slices(self.layout.bits):
-            word = words.load_raw((lowest + quad // (8 // size)) * PANEL, strip.lanes)
+            stream = strip.start(self.codes, lowest + quad // (8 // size))
+            word = stream.load_raw(run * PANEL, strip.lanes)
             if size < 8:
                 shift = quad % (8 // size) * size
                 word = word >> (shift if isinstance(shift, int) else shift.to("i32"))
@@ -100,7 +102,7 @@ class PackedPanels(Panels):
 
         def plane(key: str) -> Value:
             stored = self._planes["scale" if key == "offset" and self._shares_a_byte else key]
-            place = self._group(strip, key, column).at_most(stored.shape[1] - 1) * PANEL
+            place = self._group(strip, key, column).at_most(rows_of(stored) - 1) * PANEL
             if self._shares_a_byte and key in ("scale", "offset"):
                 byte = strip.start(stored).load_raw(place, strip.lanes).to("i32", signed=False)
                 return (byte & 15 if key == "scale" else byte >> 4).to("f32")
@@ -138,9 +140,8 @@ class PackedPanels(Panels):
                 )
             return torch.cat(parts, -1).flatten(-2)
 
-        return as_panels(
-            self.channels, weights, words, self.depth // RUN * self.layout.bits, torch.int32
-        )
+        bits = self.layout.bits
+        return as_panels(self.channels, weights, words, self.depth // RUN * bits, torch.int32, bits)
 
     def _parameter(self, trace: Trace, key: str, weights: Sequence[InferenceTensor]) -> Symbol:
         if key == "group_index":

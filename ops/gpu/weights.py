@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch.nn import functional
 
-from sharktank_like.ops.channels import Channels, is_scaled_per_channel, round_up
+from sharktank_like.ops.channels import Channels, is_scaled_per_channel, pad_columns, round_up
 from sharktank_like.ops.elements import SHRINKAGE
 from sharktank_like.ops.formulas import group_factors
 from sharktank_like.ops.gpu.dispatch import Dispatch
@@ -66,10 +65,7 @@ class Stacked:
     def _pack(self, *weights: InferenceTensor) -> Plane:
         def load() -> torch.Tensor:
             stacked = self.channels.stack([self._elements(weight) for weight in weights])
-            padding = (self.depth - stacked.shape[-1]) * self.dtype.itemsize
-            return functional.pad(stacked.contiguous().view(torch.uint8), (0, padding)).view(
-                self.dtype
-            )
+            return pad_columns(stacked, self.depth)
 
         return Plane((*weights[0].shape[:-2], self.channels.count, self.depth), self.dtype, load)
 

@@ -72,6 +72,8 @@ class Limits:
     stride: int
     batch_sizes: dict[Kind, tuple[int, ...]]
     top_k: int | None = None
+    tokens_per_prefill: int = 512
+    """Bounds the memory for activations, however long a prompt is."""
 
     def batch_size(self, kind: Kind, rows: int) -> int:
         """The smallest that holds `rows`, or else the largest."""

@@ -12,6 +12,7 @@ from sharktank_like.runtime.session import Session
 from sharktank_like.support.tokenizer import Tokenizer
 
 _KINDS: tuple[Kind, ...] = ("prefill", "decode", "score")
+_CPU_TOKENS_PER_PREFILL = 256  # more would be no faster
 
 
 def limits_of(manifest: Manifest) -> Limits:
@@ -21,6 +22,7 @@ def limits_of(manifest: Manifest) -> Limits:
         manifest.options.block_seq_stride,
         {kind: manifest.batch_sizes(kind) for kind in _KINDS},
         manifest.options.top_k,
+        Limits.tokens_per_prefill if manifest.gpu_driver else _CPU_TOKENS_PER_PREFILL,
     )
 
 

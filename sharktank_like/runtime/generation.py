@@ -10,7 +10,7 @@ from sharktank_like.runtime.calls import Call, Engine, Floats, Kind, Scores, Spa
 from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.support.reporting import notice
 
-_TOKENS_PER_CALL = 512  # bounds the memory for activations, however long a prompt is
+_TOKENS_PER_SCORE = 512
 
 
 def score(engine: Engine, tokens: Sequence[int]) -> Floats:
@@ -19,8 +19,8 @@ def score(engine: Engine, tokens: Sequence[int]) -> Floats:
     tokens = limits.check_prompt(tokens)
     (pages,), page_count = allocate_pages([len(tokens)], limits.stride)
     cache, parts = engine.new_cache(page_count), []
-    for start in range(0, len(tokens), _TOKENS_PER_CALL):
-        span = Span(tokens[start : start + _TOKENS_PER_CALL], start, pages)
+    for start in range(0, len(tokens), _TOKENS_PER_SCORE):
+        span = Span(tokens[start : start + _TOKENS_PER_SCORE], start, pages)
         call = Call.of("score", [span], limits.batch_size("score", 1), limits.stride)
         parts.append(engine.run(call, cache).logits[0, : len(span.tokens)])
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -88,7 +88,7 @@ class Generation:
     def _feed(self, kind: Kind, batch: Sequence[_Request], cache: Any) -> Scores:
         limits, spans = self.engine.limits, []
         for request in batch:
-            new = request.tokens[request.cached : request.cached + _TOKENS_PER_CALL]
+            new = request.tokens[request.cached : request.cached + limits.tokens_per_prefill]
             spans.append(Span(new, request.cached, request.pages))
             request.cached += len(new)
         call = Call.of(kind, spans, limits.batch_size(kind, len(spans)), limits.stride)

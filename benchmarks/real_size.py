@@ -1,0 +1,130 @@
+"""Time and anonymous memory at real sizes: OpenLLaMA-3B's shape, and Llama 3.1 405B's config."""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+OPENLLAMA_3B = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 3200,
+    "intermediate_size": 8640,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
+LLAMA_405B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_hidden_layers": 126,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+
+
+def write_checkpoint(folder: Path, block_count: int) -> None:
+    """Every block has the same random weights, which saves time and changes no cost."""
+    width, hidden, vocabulary = (
+        OPENLLAMA_3B[f"{n}_size"] for n in ("hidden", "intermediate", "vocab")
+    )
+
+    def random(*shape: int) -> torch.Tensor:
+        return (torch.randn(shape) * shape[-1] ** -0.5 + (len(shape) == 1)).half()
+
+    block = {
+        **{f"self_attn.{name}_proj": random(width, width) for name in "qkvo"},
+        **{f"mlp.{name}_proj": random(hidden, width) for name in ("gate", "up")},
+        **{f"{name}_layernorm": random(width) for name in ("input", "post_attention")},
+        "mlp.down_proj": random(width, hidden),
+    }
+    ends = {name: random(vocabulary, width) for name in ("model.embed_tokens", "lm_head")}
+    blocks = [{f"model.layers.{n}.{k}": t for k, t in block.items()} for n in range(block_count)]
+    folder.mkdir(parents=True)
+    for number, tensors in enumerate([ends | {"model.norm": random(width)}, *blocks]):
+        named = {f"{name}.weight": tensor for name, tensor in tensors.items()}
+        safetensors.torch.save_file(named, folder / f"model-{number}.safetensors")
+    (folder / "config.json").write_text(
+        json.dumps(OPENLLAMA_3B | {"num_hidden_layers": block_count})
+    )
+
+
+def measure(label: str, *command: object) -> None:
+    start, peak = time.perf_counter(), 0
+    with subprocess.Popen([str(word) for word in command], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peak = max(peak, anonymous_bytes(process.pid))
+            time.sleep(0.02)
+    if process.returncode:
+        raise SystemExit(f"{command} failed")
+    print(f"| {label} | {time.perf_counter() - start:.0f} s | {peak / 2**30:.2f} GiB |", flush=True)
+
+
+def anonymous_bytes(process: int | str) -> int:
+    """Its children included."""
+    with suppress(OSError, IndexError):
+        own = re.findall(r"RssAnon:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[0]
+        children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
+        return int(own) * 1024 + sum(map(anonymous_bytes, children))
+    return 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="a new one, with room for 30 GB")
+    cases = ["quantize", "build", "deeper", "405b"]
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    args = parser.parse_args()
+    ours, source, out = (
+        (sys.executable, "-m", "sharktank_like"),
+        args.folder / "3b",
+        args.folder / "out",
+    )
+
+    def quantize_and_export(label: str, source: Path) -> None:
+        measure(f"Copy {label}", "cp", "--recursive", "--reflink=never", source, out)
+        shutil.rmtree(out)
+        measure(f"Quantize {label}", *ours, "quantize", source, "-o", out)
+        out.unlink()
+        measure(f"Export {label}", *ours, "export", source, "-o", out, "--scheme=fp8")
+        shutil.rmtree(out)
+
+    if not source.exists():
+        write_checkpoint(source, 26)
+    if "quantize" in args.cases:
+        quantize_and_export("26 blocks", source)
+    if "build" in args.cases:
+        measure("Build 26 blocks", *ours, "build", source, "-o", out)
+        shutil.rmtree(out)
+    if "deeper" in args.cases:
+        write_checkpoint(args.folder / "6b", 52)
+        quantize_and_export("52 blocks", args.folder / "6b")
+        shutil.rmtree(args.folder / "6b")
+    if "405b" in args.cases:
+        config, out = args.folder / "config.json", args.folder / "405b"
+        config.write_text(json.dumps(LLAMA_405B))
+        flags = ("--shapes-only", "--scheme=fp8", "--target=gfx950", "--tensor-parallelism-size=8")
+        measure("Export 405B", *ours, "export", config, "-o", out, *flags)
+        measure("Compile 405B", *ours, "compile", out)
+
+
+if __name__ == "__main__":
+    main()
