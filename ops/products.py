@@ -6,6 +6,7 @@ import torch
 
 from sharktank_like.ops.paging import Batch
 from sharktank_like.ops.registry import Op
+from sharktank_like.types.dtypes import as_float32
 from sharktank_like.types.quantizers import Quantizer, encode
 from sharktank_like.types.tensors import InferenceTensor
 
@@ -42,7 +43,7 @@ def quantize(
 ) -> torch.Tensor:
     """Rounds `x` to the quantizer's codes, and returns the f32 values that they stand for."""
     scale = quantizer.scale_of(x, amax)
-    return encode(x, scale, quantizer.dtype).float() * scale
+    return as_float32(encode(x, scale, quantizer.dtype)) * scale
 
 
 @Op

@@ -1,5 +1,7 @@
 """The calling convention and generation, eager and compiled, without quantization."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -107,7 +109,8 @@ def test_logits(llm, expected):
 
 def test_a_long_prompt_is_fed_in_chunks(llm, expected, monkeypatch):
     whole = llm.generate([TOKENS, TOKENS[:3]], max_new_tokens=4)
-    monkeypatch.setattr("sharktank_like.runtime.generation._TOKENS_PER_CALL", 32)
+    monkeypatch.setattr("sharktank_like.runtime.generation._TOKENS_PER_SCORE", 32)
+    monkeypatch.setattr(llm._engine, "limits", replace(llm._engine.limits, tokens_per_prefill=32))
     assert error(llm.logits(TOKENS), expected) < 1e-5
     assert llm.generate([TOKENS, TOKENS[:3]], max_new_tokens=4) == whole
 

@@ -10,12 +10,15 @@ from tests.helpers import edited_copy, exported
 
 
 @pytest.mark.parametrize("scheme", ["none", "fp8", "int4"])
-def test_a_config_alone_gives_the_same_module(llama, scheme, tmp_path, command):
+def test_a_config_alone_gives_the_same_module_but_for_its_probes(llama, scheme, tmp_path, command):
     config = shutil.copy(llama / "config.json", tmp_path / "tiny.json")
     flags = (f"--scheme={scheme}", "--target=mi325x", "--tensor-parallelism-size=2", "--json")
     outcome = command("export", config, "-o", tmp_path / "shapes", "--shapes-only", *flags)
     real = exported(llama, tmp_path / "real", scheme, target="gfx942", tensor_parallelism_size=2)
-    assert (tmp_path / "shapes/model.mlir").read_text() == (real.folder / "model.mlir").read_text()
+    ours, whole = (
+        (f / "model.mlir").read_text().split("\n\n") for f in (tmp_path / "shapes", real.folder)
+    )
+    assert ours == [part for part in whole if "@probe_" not in part]
     assert not list((tmp_path / "shapes").glob("*.irpa"))
 
     memory = json.loads(outcome.out)["memory"]

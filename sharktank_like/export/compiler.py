@@ -57,9 +57,9 @@ def describe_processor(*flags: str) -> Processor | None:
 
 def compile_file(mlir: Path, vmfb: Path, flags: Sequence[str]) -> None:
     require_file(mlir)
-    with replacing(vmfb) as temporary, timed(f"Compiling {mlir.name}"):
-        run = run_compiler(mlir.absolute(), "-o", temporary, *flags)
-        if run.returncode != 0 or not temporary.exists():
+    with timed(f"Compiling {mlir.name}"):
+        run = run_compiler(mlir.absolute(), "-o", vmfb.absolute(), *flags)
+        if run.returncode != 0 or not vmfb.exists():
             raise InputError(_describe_failure(run))
 
 

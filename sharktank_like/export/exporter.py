@@ -99,7 +99,7 @@ def _write_stage(
         [f"model{s}" for s in suffixes],
         plan.options.block_seq_stride,
     )
-    add_entries(module, plan)
+    add_entries(module, plan, with_probes=origin.has_weights)
     module.write_mlir(folder / f"model{stage}.mlir")
     devices = tuple(
         Device(

@@ -37,13 +37,13 @@ class StagePlan:
         return CachePiece(name, Extent.of(self.blocks), Extent.of(self.ranks[rank].kv_heads))
 
 
-def add_entries(module: Module, plan: StagePlan) -> None:
+def add_entries(module: Module, plan: StagePlan, *, with_probes: bool) -> None:
     options = plan.options
     entries = [] if options.skip_decode else [("decode", size) for size in options.bs_decode]
     if not options.skip_prefill:
         entries = [*(("prefill", size) for size in options.bs_prefill), *entries, ("score", 1)]
     for kind, size in entries:
-        for is_probe in (False, True):
+        for is_probe in (False, True) if with_probes else (False,):
             _EntryWriter(module, plan, kind, size, is_probe).write()
 
 

@@ -1,5 +1,6 @@
 """What quantizing did to a model: its size, its layers' errors, and the fallbacks taken."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from sharktank_like.types.tensors import InferenceTensor
 from sharktank_like.types.theta import Theta
 
 _WORST_SHOWN, _LAYERS_NAMED = 5, 3
+_WEIGHTS_MEASURED = 2**20  # of a larger layer, evenly spaced rows
 
 
 def relative_error(squares: torch.Tensor) -> float:
@@ -43,10 +45,13 @@ class QuantizationReport:
         if not self.unmeasured:
             return
         for node, before in track(self.unmeasured.items(), "Measuring errors"):
-            after, squares = quantized.tensor(node, "weight"), torch.zeros(2, dtype=torch.float64)
-            for (_, exact), (_, got) in zip(before.slabs(), after.slabs(), strict=True):
-                squares += torch.stack([(got - exact).norm(), exact.float().norm()]).square()
-            self.errors[node] = LayerError(relative_error(squares))
+            rows = slice(None, None, -(-math.prod(before.shape) // _WEIGHTS_MEASURED))
+            exact, got = (
+                before.decode_rows(rows),
+                quantized.tensor(node, "weight").decode_rows(rows),
+            )
+            norms = torch.stack([(got - exact).norm(), exact.float().norm()])
+            self.errors[node] = LayerError(relative_error(norms.double().square()))
         self.unmeasured.clear()
 
     def fallback_lines(self) -> list[str]:

@@ -18,3 +18,11 @@ def parse_dtype(name: str) -> torch.dtype:
 
 def largest_code(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
+
+
+def as_float32(codes: torch.Tensor) -> torch.Tensor:
+    """On a CPU, looking fp8 up in a table is several times as fast as torch's cast."""
+    if not codes.dtype.is_floating_point or codes.dtype.itemsize > 1 or not codes.is_cpu:
+        return codes.float()
+    table = torch.arange(256, dtype=torch.uint8).view(codes.dtype).float()
+    return table.index_select(0, codes.view(torch.uint8).int().flatten()).view(codes.shape)

@@ -12,6 +12,7 @@ import torch
 
 from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
+from sharktank_like.types.dtypes import as_float32
 
 WHOLE = 0
 """As a block size: the whole axis shares one value."""
@@ -80,7 +81,7 @@ class ScaledLayout(Layout, kind="scaled"):
         return {"codes": PlaneSpec((1,) * len(self.block)), "scale": PlaneSpec(self.block)}
 
     def dequantize(self, planes: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        return planes["codes"].float() * planes["scale"].float()
+        return as_float32(planes["codes"]) * planes["scale"].float()
 
     def describe(self) -> str:
         return f"scaled {describe_block(self.block)}"

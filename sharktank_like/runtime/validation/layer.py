@@ -30,6 +30,7 @@ from sharktank_like.runtime.validation.tolerances import unwritten_cache
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
 from sharktank_like.support.flags import float_type_name
+from sharktank_like.support.outputs import replacing
 from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.theta import Theta
 
@@ -115,7 +116,8 @@ def run_layer(
     module.write_mlir(mlir)
     module.write_parameters(0, parameters)
     if folder != scratch or target == "cpu":
-        compile_file(mlir, vmfb, resolve_target(target).flags)
+        with replacing(vmfb) as temporary:
+            compile_file(mlir, temporary, resolve_target(target).flags)
     if target != "cpu":
         vmfb = scratch / "stand-in.vmfb"
         compile_file(mlir, vmfb, resolve_target("cpu").flags)
