@@ -22,13 +22,15 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[2, 3])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--folder", type=Path, help="keeps the bundles for another run")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
         bundles = {}
         for size in (1, *args.sizes):
-            stl.build(args.model, Path(scratch, str(size)), tensor_parallelism_size=size)
-            bundles[size] = Bundle(Path(scratch, str(size)))
+            folder = Path(args.folder or scratch, str(size))
+            stl.build(args.model, folder, tensor_parallelism_size=size)
+            bundles[size] = Bundle(folder)
         engines = {n: open_bundle(b, Placement(threads=args.threads)) for n, b in bundles.items()}
         rounds = [
             {n: measure_speed(e, 32, 32, 1, 1).decode_tokens_per_second for n, e in engines.items()}

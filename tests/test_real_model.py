@@ -7,7 +7,7 @@ import sharktank_like as stl
 from benchmarks.write_gguf import write_gguf
 from sharktank_like.checkpoints.hub import download
 from sharktank_like.models.decoder import Model
-from tests.helpers import SMOLLM, TEXT, error, reference_logits, validate
+from tests.helpers import SMOLLM, TEXT, compiled, error, reference_logits, validate
 
 pytestmark = pytest.mark.slow
 
@@ -35,3 +35,10 @@ def test_the_demo(tmp_path, command):
 def test_sharded_builds_validate(tmp_path, tensor, pipeline):
     sizes = {"tensor_parallelism_size": tensor, "pipeline_parallelism_size": pipeline}
     assert stl.build(SMOLLM, tmp_path / "out", **sizes).passed
+
+
+def test_unquantized_shards_give_the_unsharded_logits(tmp_path):
+    sizes = {"tensor_parallelism_size": 2, "pipeline_parallelism_size": 2}
+    bundle = compiled(SMOLLM, tmp_path / "out", kv_cache_dtype="float32", skip_decode=True, **sizes)
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM).encode(TEXT * 2)
+    assert error(stl.LLM(bundle).logits(tokens), stl.LLM(SMOLLM).logits(tokens)) < 1e-4

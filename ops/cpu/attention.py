@@ -45,10 +45,8 @@ def paged_attention(
     with per_workgroup(trace, "attention", workgroups) as code:
         tiles = code.size(length) * group // count
         split, tile = code.workgroup % splits, code.workgroup // splits % tiles
-        kv_head, number = (
-            code.workgroup // splits // tiles % kv_heads,
-            code.workgroup // splits // tiles // kv_heads,
-        )
+        unit = code.workgroup // splits // tiles
+        number, kv_head = unit // kv_heads, unit % kv_heads
         first_row = number * code.size(length)
         sequence, first_position = locate(code, batch, q, first_row)
 

@@ -10,7 +10,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import sharktank_like
 from sharktank_like.export.bundle import STEPS
 from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
@@ -85,7 +84,7 @@ def _stamp(path: Path) -> str:
 @functools.cache
 def _tool_versions() -> str:
     """Our own source stands in for our version, which a checkout's edits do not change."""
-    digest, root = hashlib.sha256(), Path(sharktank_like.__file__).parent
+    digest, root = hashlib.sha256(), Path(__file__).parents[1]
     for folder in sorted(root.iterdir()):
         for path in sorted(folder.rglob("*.py")):
             digest.update(path.read_bytes())
