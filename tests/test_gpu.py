@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -19,7 +21,8 @@ from sharktank_like.models.decoder import Model
 from sharktank_like.models.layers import Attention
 from sharktank_like.ops.gpu.weights import to_fnuz
 from sharktank_like.runtime.devices import find_gpus
-from tests.helpers import FP8, SMOLLM, TEXT, compiled, exported, validate, write_llama
+from tests.helpers import FP8, SMOLLM, TEXT, compiled, exported, write_llama
+from tests.test_docs import ROOT
 from tests.test_kernels import every_code, linear, quantize, random_theta
 
 LLAMA_3_8B_BLOCK = {
@@ -212,15 +215,24 @@ def test_what_a_gpu_cannot_do_is_refused(one_block, options, message, tmp_path):
         exported(one_block, tmp_path / "out", **options)
 
 
+def apart(*arguments):
+    """In another process, since an open lavapipe device keeps a core busy for good."""
+    run = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
 @pytest.mark.usefixtures("vulkan")
-def test_a_tiny_model_runs_on_vulkan(one_block, command, tmp_path):
-    bundle = compiled(one_block, tmp_path / "out", "fp8", target="vulkan")
-    report = validate(bundle)
-    assert report.passed, report
-    assert "It ran on" in str(report)
-    assert command("generate", bundle, "--prompt=It", "--device=vulkan").status == 0
-    gpu_check.record(bundle, tmp_path / "eager.npz", prompt_tokens=20, new_tokens=4)
-    assert gpu_check.check(bundle, tmp_path / "eager.npz", repeats=1)["passed"]
+def test_a_tiny_model_runs_on_vulkan(one_block, tmp_path):
+    bundle, recording = tmp_path / "out", tmp_path / "eager.npz"
+    output = apart("-m", "tools.build", one_block, "-o", bundle, "--target=vulkan")
+    assert "It ran on" in output
+    assert "Completion" in output
+    gpu_check.record(bundle, recording, prompt_tokens=20, new_tokens=4)
+    result = apart("benchmarks/gpu_check.py", "check", bundle, recording, "--repeats=1")
+    assert json.loads(result)["passed"]
 
 
 @pytest.mark.slow
@@ -230,7 +242,8 @@ def test_a_cut_of_smollm2_in_fp8_runs_on_vulkan(tmp_path):
     model = Model.of(stl.load(SMOLLM))
     decoder = replace(model.decoder, blocks=model.decoder.blocks[:4])
     theta = stl.Theta(model.theta.tree | {"blk": {n: model.theta("blk", n) for n in range(4)}})
-    cut = replace(model, decoder=decoder, theta=theta).to_dataset()
-    assert "It ran on" in str(
-        stl.build(cut, tmp_path / "out", target="vulkan", block_seq_stride=16)
+    replace(model, decoder=decoder, theta=theta).to_dataset().save(tmp_path / "cut.irpa")
+    flags = ("--target=vulkan", "--block-seq-stride=16")
+    assert "It ran on" in apart(
+        "-m", "tools.build", tmp_path / "cut.irpa", "-o", tmp_path / "out", *flags
     )
