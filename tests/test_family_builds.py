@@ -54,6 +54,7 @@ def dataset():
     return Model(EVERY_FEATURE, random_theta(EVERY_FEATURE.nodes())).to_dataset()
 
 
+@pytest.mark.slow
 def test_every_feature_in_fp8_on_two_devices(dataset, tmp_path):
     fp8 = stl.quantize(dataset, "fp8")
     block = fp8.root_theta("blk", 1)

@@ -30,6 +30,7 @@ TOKENS = random_tokens(40)
 ONE_BLOCK = {"num_hidden_layers": 1, "vocab_size": 97}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(8, 2, 4), (9, 3, 2)])
 def test_unquantized_logits_do_not_depend_on_the_size(tmp_path, heads, kv_heads, size):
     shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 8}
@@ -69,6 +70,7 @@ def test_a_fault_on_one_rank_of_a_later_stage_is_found(sharded_bundle, llama, tm
     assert (report.first_divergent_block, report.failures[0].result) == (2, "ffn_norm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "size"), [("fp8", 3), ("fp8-tensor", 2)])
 def test_a_dynamic_scale_is_taken_across_the_ranks(tmp_path, scheme, size):
     """With a cache of codes, premultipliers, a tied table and 16-bit activations on top."""
@@ -90,6 +92,7 @@ def test_a_dynamic_scale_is_taken_across_the_ranks(tmp_path, scheme, size):
     assert stl.build(dataset, tmp_path / "out", **options).passed
 
 
+@pytest.mark.slow
 def test_padding_of_the_vocabulary_is_never_chosen(tmp_path):
     dataset = stl.load(write_llama(tmp_path / "m", **ONE_BLOCK))
     dataset = with_leaves(dataset, {"output.bias": torch.full([97], -100.0)})
@@ -103,6 +106,7 @@ def test_padding_of_the_vocabulary_is_never_chosen(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_shards_follow_groups_and_the_bias_is_added_once(tmp_path):
     sizes = {"hidden_size": 200, "num_attention_heads": 2, "intermediate_size": 96}
     leaves = {
