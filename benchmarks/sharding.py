@@ -41,7 +41,7 @@ def main() -> None:
             growth = archive_bytes(bundle) / archive_bytes(bundles[1])
             speed = statistics.median(speeds[size] for speeds in rounds)
             ratio = statistics.median(speeds[size] / speeds[1] for speeds in rounds)
-            print(f"| {size} | {growth:.3f} | {speed:.0f} | {ratio:.2f} |")
+            print(f"| {size} | {growth:.3f} | {speed:.0f} | {ratio:.3f} |")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 import safetensors.torch
 import tokenizers
 import torch
@@ -47,6 +48,10 @@ def error(got, reference):
     got, reference = torch.as_tensor(got).double(), torch.as_tensor(reference).double()
     assert got.shape == reference.shape
     return ((got - reference).norm() / reference.norm()).item()
+
+
+def slow_but(quick, values):
+    return [v if v in quick else pytest.param(v, marks=pytest.mark.slow) for v in values]
 
 
 def random_tokens(count, seed=0, vocabulary=97):

@@ -21,7 +21,7 @@ from sharktank_like.models.decoder import Model
 from sharktank_like.models.layers import Attention
 from sharktank_like.ops.gpu.weights import to_fnuz
 from sharktank_like.runtime.devices import find_gpus
-from tests.helpers import FP8, SMOLLM, TEXT, compiled, exported, write_llama
+from tests.helpers import FP8, SMOLLM, TEXT, compiled, exported, slow_but, write_llama
 from tests.test_docs import ROOT
 from tests.test_kernels import every_code, linear, quantize, random_theta
 
@@ -47,10 +47,6 @@ INSTRUCTIONS = {  # for an fp8 dataset
     "sm_89": r"mma\.sync.*e4m3\.e4m3",
     "sm_80": r"mma\.sync.*f16",
 }
-
-
-def slow_but(quick, values):
-    return [v if v in quick else pytest.param(v, marks=pytest.mark.slow) for v in values]
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +125,7 @@ def test_other_schemes_compile_and_validate(one_block, scheme, target, tmp_path)
     assert stl.build(one_block, tmp_path / "out", scheme=scheme, target=target, **options).passed
 
 
+@pytest.mark.slow
 def test_with_no_gpu_build_checks_the_same_mlir_and_says_so(one_block, command, tmp_path):
     if find_gpus("hip"):
         pytest.skip("this machine has an AMD GPU")

@@ -53,7 +53,8 @@ def test_the_wheel_holds_every_module_in_one_package(wheel):
     assert {n for n in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in n} == expected
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_build_works_beside_a_users_own_packages(source, wheel, repository, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv/bin"

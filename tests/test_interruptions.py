@@ -45,6 +45,7 @@ def test_a_killed_build_leaves_the_earlier_bundle(llama, fp8_bundle, tmp_path, n
     assert list(tmp_path.iterdir()) == [output]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["quantize", "export", "compile"])
 def test_a_failed_write_leaves_the_earlier_output(llama, fp8_bundle, tmp_path, name):
     """A limit on the size of files fails a write as a full disk does."""

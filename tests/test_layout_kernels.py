@@ -12,7 +12,7 @@ from sharktank_like.runtime.validation.layer import run_layer
 from sharktank_like.types.layouts import GroupedLayout
 from sharktank_like.types.packing import pack_bits
 from sharktank_like.types.quantizers import RunQuantizer
-from tests.helpers import compiled, error, random_tokens, write_llama
+from tests.helpers import compiled, error, random_tokens, slow_but, write_llama
 from tests.layouts import LAYOUTS, random_tensor
 
 QUICK = [
@@ -22,7 +22,9 @@ QUICK = [
     "int2 in supergroups",
     "int6 in supergroups",
 ]
-NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
+NAMES = slow_but(QUICK, LAYOUTS)
+INTEGERS = [name for name in LAYOUTS if "fp8" not in name and "index" not in name]
+QUICK_INTEGERS = ["int8 in groups of 32", "int4 in groups of 128", "int6 in supergroups"]
 DEPTH = 300
 
 
@@ -63,7 +65,7 @@ def test_float_products_and_lookups(name, target, rows, caplog):
     assert "no kernel reads" not in caplog.text
 
 
-@pytest.mark.parametrize("name", [n for n in LAYOUTS if "fp8" not in n and "index" not in n])
+@pytest.mark.parametrize("name", slow_but(QUICK_INTEGERS, INTEGERS))
 @pytest.mark.parametrize(("target", "rows"), [("cpu", 9), ("cpu:x86-64-v3", 1)])
 def test_integer_products(name, target, rows, tmp_path):
     torch.manual_seed(0)
