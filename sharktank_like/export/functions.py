@@ -22,15 +22,38 @@ class Outputs:
     results: list[Symbol]
     taps: dict[str, Symbol]
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(x.buffer for x in (*self.results, *self.taps.values())))
+
+    def seen_from(self, caller: Trace, arguments: Inputs, inputs: Inputs) -> "Outputs":
+        """With new names, and the sizes of the `inputs` that a call passes for the `arguments`."""
+        sizes: dict[Size, Size] = {}
+        buffers: dict[Buffer, Buffer] = {}
+        for key, given in inputs.items():
+            ours = arguments[key]
+            if isinstance(ours, Symbol) and isinstance(given, Symbol):
+                sizes |= zip(ours.buffer.shape, given.buffer.shape, strict=True)
+                buffers[ours.buffer] = given.buffer
+        for buffer in self.buffers:
+            shape = tuple(sizes.get(size, size) for size in buffer.shape)
+            buffers.setdefault(buffer, replace(buffer, shape=shape)).name = caller.new_name()
+
+        def theirs(symbol: Symbol) -> Symbol:
+            return Symbol(caller, buffers[symbol.buffer], symbol.columns)
+
+        taps = {name: theirs(symbol) for name, symbol in self.taps.items()}
+        return Outputs([theirs(symbol) for symbol in self.results], taps)
+
 
 class _RankPart:
     """One rank's arguments, code and results."""
 
     def __init__(self, trace: Trace, size: int, body: Body, theta: Theta, like: Inputs) -> None:
         self.trace, self.communicator = trace, Communicator(trace, size)
-        self.inputs = {key: _mirror(trace, given) for key, given in like.items()}
+        self.inputs = {key: mirror(trace, given) for key, given in like.items()}
         self.declarations = [_declare(argument) for argument in self.inputs.values()]
-        on_entry = {x.buffer: x.buffer.name for x in self.inputs.values() if isinstance(x, Symbol)}
+        on_entry = {x: x.buffer.name for x in self.inputs.values() if isinstance(x, Symbol)}
         taps: dict[str, Symbol] = {}
 
         def tap(name: str, value: Any) -> Any:
@@ -38,32 +61,17 @@ class _RankPart:
             return value
 
         step = Step(tap=tap, all_reduce=self.communicator.all_reduce if size > 1 else None)
-        self.outputs = Outputs(list(body(trace.device, theta, step, dict(self.inputs))), taps)
+        results = body(trace.device, theta, step, dict(self.inputs))
         trace.flush()
-        updated = [buffer for buffer, name in on_entry.items() if buffer.name != name]
-        produced = (symbol.buffer for symbol in (*self.outputs.results, *taps.values()))
-        self.returned = list(dict.fromkeys([*updated, *produced]))
+        self._updated = [x for x, name in on_entry.items() if x.buffer.name != name]
+        self.returned = Outputs([*self._updated, *results], taps)
         self.declarations += map(_declare, trace.parameters.values())
 
     def receive(self, caller: Trace, inputs: Inputs) -> tuple[list[str], Outputs]:
         """Names the results in the caller. An input that was updated takes its new name."""
-        sizes: dict[Size, Size] = {}
-        buffers: dict[Buffer, Buffer] = {}
-        for key, given in inputs.items():
-            ours = self.inputs[key]
-            if isinstance(ours, Symbol) and isinstance(given, Symbol):
-                sizes |= zip(ours.buffer.shape, given.buffer.shape, strict=True)
-                buffers[ours.buffer] = given.buffer
-        for buffer in self.returned:
-            shape = tuple(sizes.get(size, size) for size in buffer.shape)
-            buffers.setdefault(buffer, replace(buffer, shape=shape)).name = caller.new_name()
-
-        def theirs(symbol: Symbol) -> Symbol:
-            return Symbol(caller, buffers[symbol.buffer], symbol.columns)
-
-        taps = {name: theirs(symbol) for name, symbol in self.outputs.taps.items()}
-        outputs = Outputs([theirs(symbol) for symbol in self.outputs.results], taps)
-        return [buffers[buffer].name for buffer in self.returned], outputs
+        received = self.returned.seen_from(caller, self.inputs, inputs)
+        outputs = Outputs(received.results[len(self._updated) :], received.taps)
+        return [buffer.name for buffer in received.buffers], outputs
 
 
 class Function:
@@ -84,7 +92,7 @@ class Function:
         ]
         self.traces = [part.trace for part in self._parts]
         declarations = ", ".join(text for part in self._parts for text in part.declarations)
-        returned = [buffer for part in self._parts for buffer in part.returned]
+        returned = [buffer for part in self._parts for buffer in part.returned.buffers]
         self._result_types = ", ".join(buffer.type for buffer in returned)
         self.text = format_function(
             f"util.func private @{name}({declarations}) -> ({self._result_types})",
@@ -98,7 +106,7 @@ class Function:
         self, caller: Trace, inputs: Sequence[Inputs], parameters: Sequence[Sequence[Symbol]]
     ) -> list[Outputs]:
         operands = [
-            _storage(given)
+            storage_of(given)
             for own_inputs, own_parameters in zip(inputs, parameters, strict=True)
             for given in (*own_inputs.values(), *own_parameters)
         ]
@@ -125,14 +133,14 @@ def structure_of(theta: Theta) -> Hashable:
 
 
 def types_of(inputs: Inputs) -> Hashable:
-    return tuple((_storage(x).type, getattr(x, "columns", None)) for x in inputs.values())
+    return tuple((storage_of(x).type, getattr(x, "columns", None)) for x in inputs.values())
 
 
 def format_function(header: str, lines: Sequence[str]) -> str:
     return "\n  ".join([header + " {", *lines]) + "\n}"
 
 
-def _mirror(trace: Trace, given: Symbol | Value) -> Symbol | Value:
+def mirror(trace: Trace, given: Symbol | Value) -> Symbol | Value:
     """A new argument of the same type."""
     name = trace.new_name()
     if isinstance(given, Value):
@@ -146,9 +154,9 @@ def _mirror(trace: Trace, given: Symbol | Value) -> Symbol | Value:
     return Symbol(trace, Buffer(name, shape, given.dtype), given.columns)
 
 
-def _storage(given: Symbol | Value) -> Buffer | Value:
+def storage_of(given: Symbol | Value) -> Buffer | Value:
     return given.buffer if isinstance(given, Symbol) else given
 
 
 def _declare(argument: Symbol | Value) -> str:
-    return f"{_storage(argument).name}: {_storage(argument).type}"
+    return f"{storage_of(argument).name}: {storage_of(argument).type}"

@@ -15,6 +15,7 @@ from sharktank_like.export.manifest import (
     Signature,
     TapPiece,
 )
+from sharktank_like.export.outlining import OutlinedBlock
 from sharktank_like.ops import cpu, gpu  # noqa: F401 (registers the kernels)
 from sharktank_like.ops.registry import Kernel, Target
 from sharktank_like.ops.tracing import Buffer, Library, Recipe, Symbol
@@ -45,6 +46,7 @@ class Module:
         self._thetas, self._scopes = thetas, scopes
         self._structures: dict[str, Hashable] = {}
         self._functions: dict[Hashable, Function] = {}
+        self._outlined: dict[tuple[Function, bool], OutlinedBlock] = {}
         self._planes: list[dict[str, Plane]] = [{} for _ in thetas]
         self._texts: dict[str, str] = {}
 
@@ -56,6 +58,8 @@ class Module:
         body: Body,
         inputs: Sequence[Inputs],
         node: str = "",
+        *,
+        outlined: bool = False,
     ) -> list[Outputs]:
         """Calls `body` on the subtree at `node`, tracing it only if nothing like it was traced.
 
@@ -78,9 +82,10 @@ class Module:
             [self._load(entry, trace.device, recipe, theta, prefix) for recipe in trace.parameters]
             for trace, theta in zip(function.traces, thetas, strict=True)
         ]
+        callee = self._outline(function, inputs, entry.is_probe) if outlined else function
         return [
             Outputs(outputs.results, {prefix + name: tap for name, tap in outputs.taps.items()})
-            for outputs in function.call(entry, inputs, parameters)
+            for outputs in callee.call(entry, inputs, parameters)
         ]
 
     def add_entry(self, entry: Entry, results: Mapping[str, Buffer]) -> None:
@@ -110,7 +115,8 @@ class Module:
             for rank, planes in enumerate(self._planes)
             for name, plane in planes.items()
         ]
-        parts = ["\n".join(declarations), *self.library.executables.values(), *self._texts.values()]
+        # Executables go first, as the compiler finds each by searching from the top.
+        parts = [*self.library.executables.values(), "\n".join(declarations), *self._texts.values()]
         with replacing(path) as temporary:
             text = "\n\n".join([f"module @{MODULE_NAME} {{", *parts, "}\n"])
             temporary.write_text(text, encoding="utf-8")
@@ -121,6 +127,12 @@ class Module:
     def write_parameters(self, rank: int, path: Path, *others: irpa.Entry) -> None:
         entries = [plane.to_entry(name) for name, plane in self._planes[rank].items()]
         irpa.write(path, [*entries, *others], f"Writing {path.name}")
+
+    def _outline(self, block: Function, like: Sequence[Inputs], with_taps: bool) -> OutlinedBlock:
+        if (block, with_taps) not in self._outlined:
+            new = OutlinedBlock(block, self.library, like, with_taps=with_taps)
+            self._outlined[block, with_taps], self._texts[new.name] = new, new.text
+        return self._outlined[block, with_taps]
 
     def _global(self, rank: int, name: str) -> str:
         return _quoted(f"rank{rank}.{name}" if self.library.device_count > 1 else name)

@@ -17,6 +17,9 @@ from sharktank_like.sharding.ranks import Rank
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.theta import Theta
 
+MOST_INLINED_BLOCKS = 64
+"""Counted once per rank. Up to here, inlining costs a few minutes of compiling at most."""
+
 
 @dataclass(frozen=True)
 class StagePlan:
@@ -27,6 +30,11 @@ class StagePlan:
     options: ExportOptions
     activation_dtype: str
     cache_dtype: str
+
+    @property
+    def outlines_blocks(self) -> bool:
+        """Inlined blocks run faster, but across devices, compiling them takes quadratic time."""
+        return len(self.ranks) > 1 and len(self.ranks) * len(self.blocks) > MOST_INLINED_BLOCKS
 
     def geometry(self, rank: int) -> PageGeometry:
         whole = self.ranks[rank].decoder.page_geometry(self.options.block_seq_stride)
@@ -57,9 +65,11 @@ class _EntryWriter:
     def __init__(
         self, module: Module, plan: StagePlan, kind: str, size: int, is_probe: bool
     ) -> None:
-        self.module, self.plan, self.kind, self.is_probe = module, plan, kind, is_probe
+        self.module, self.plan, self.kind = module, plan, kind
         self.ranks = range(len(plan.ranks))
-        self.entry = Entry(f"{'probe_' * is_probe}{kind}_bs{size}", module.library)
+        self.entry = Entry(
+            f"{'probe_' * is_probe}{kind}_bs{size}", module.library, is_probe=is_probe
+        )
         self.taps: list[Tapped] = []
         arguments = {port.name: self.entry.argument(port) for port in self._ports(size)}
         self.caches = [self._cache_argument(rank) for rank in self.ranks]
@@ -78,7 +88,7 @@ class _EntryWriter:
             xs = self._block(index, xs)
         is_last = plan.blocks.stop == len(plan.ranks[0].decoder.blocks)
         results = self._head(xs) if is_last else {"hidden": self.entry.compact(xs[0]).buffer}
-        if self.is_probe:
+        if self.entry.is_probe:
             caches = {plan.cache(rank).name: self.caches[rank].buffer for rank in self.ranks}
             self.module.add_probe(self.entry, results | caches, self.taps)
         else:
@@ -149,7 +159,8 @@ class _EntryWriter:
     def _call(
         self, name: str, key: Hashable, body: Body, inputs: Sequence[Inputs], node: str = ""
     ) -> list[Symbol]:
-        outputs = self.module.call(self.entry, name, key, body, inputs, node)
+        outlined = bool(node) and self.plan.outlines_blocks
+        outputs = self.module.call(self.entry, name, key, body, inputs, node, outlined=outlined)
         for rank, own in enumerate(outputs):
             position_of = self.plan.ranks[rank].position_of
             self.taps += [Tapped(tap, x, rank, position_of(tap)) for tap, x in own.taps.items()]

@@ -97,7 +97,7 @@ def run_layer(
         return [step.tap(_RESULT, layer(given["x"], theta, step))]
 
     module = Module(resolve_target(target), [theta], [_SCOPE], ExportOptions().block_seq_stride)
-    entry = Entry(_ENTRY, module.library)
+    entry = Entry(_ENTRY, module.library, is_probe=True)
     inputs = {
         name: entry.argument(
             Port(name, dtype_name(t.dtype), tuple(t.shape)), in_place=name == "cache"

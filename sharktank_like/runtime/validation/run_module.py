@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from sharktank_like.export.entries import ABI_TYPES
 from sharktank_like.export.manifest import Port, Signature
+from sharktank_like.export.views import ABI_TYPES
 from sharktank_like.runtime.devices import Devices, runtime_tool
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
