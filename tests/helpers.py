@@ -11,7 +11,7 @@ import transformers
 
 import sharktank_like as stl
 from sharktank_like.export.bundle import Bundle
-from sharktank_like.export.compiler import compile_bundle
+from sharktank_like.export.compiler import compile_bundle, run_compiler
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.runtime.building import export
@@ -130,6 +130,15 @@ def exported(source, folder, scheme="none", **options):
 def compiled(source, folder, scheme="none", **options):
     compile_bundle(exported(source, folder, scheme, **options))
     return folder
+
+
+def placed_ir(bundle, function):
+    """A function's lines, once IREE has chosen a device for everything."""
+    printing = ["--compile-to=stream", "--mlir-print-ir-before=iree-stream-schedule-execution"]
+    run = run_compiler(bundle.folder / "model.mlir", *printing, *bundle.manifest.target_flags)
+    assert run.returncode == 0, run.stderr
+    body = next(f for f in run.stderr.split("util.func") if f"{function}(" in f.partition("\n")[0])
+    return body.partition("util.return")[0].splitlines()
 
 
 def validate(folder, reference=None, prompt=None):

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import sharktank_like as stl
-from sharktank_like.export.compiler import run_compiler
 from sharktank_like.models.decoder import Model
 from sharktank_like.sharding.ranks import split_model
 from sharktank_like.sharding.stages import split_blocks
@@ -18,6 +17,7 @@ from tests.helpers import (
     compiled,
     error,
     exported,
+    placed_ir,
     random_tokens,
     reference_logits,
     validate,
@@ -139,20 +139,12 @@ def test_too_many_devices_are_refused(llama, tmp_path, command, flag, message):
     assert message in outcome.err
 
 
-def placed_ir(bundle):
-    """The decode entry's lines, once IREE has chosen a device for everything."""
-    printing = ["--compile-to=stream", "--mlir-print-ir-before=iree-stream-schedule-execution"]
-    run = run_compiler(bundle.folder / "model.mlir", *printing, *bundle.manifest.target_flags)
-    assert run.returncode == 0, run.stderr
-    return run.stderr.partition("@decode_bs1$async(")[2].partition("util.return")[0].splitlines()
-
-
 @pytest.mark.parametrize(("size", "per_all_reduce"), [(2, 2), (4, 8), (6, 12)])
 def test_placement_and_transfers_in_the_ir(llama, tmp_path, size, per_all_reduce):
     """A CPU computes the right numbers even when the placement is wrong."""
     bundle = exported(llama, tmp_path / "out", tensor_parallelism_size=size, skip_prefill=True)
     owners, transfers, weights_used, cache_uses = {}, Counter(), set(), 0
-    for line in placed_ir(bundle):
+    for line in placed_ir(bundle, "@decode_bs1$async"):
         defined, _, op = line.strip().partition(" = ")
         devices = [int(number) for number in re.findall(r"@__device_(\d+)", op)]
         owned = [name for name in re.findall(r"%[\w.#]+", op) if name in owners]

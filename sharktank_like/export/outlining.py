@@ -71,12 +71,12 @@ class OutlinedBlock:
         self, entry: Entry, inputs: Sequence[Inputs], parameters: Sequence[Sequence[Symbol]]
     ) -> list[Outputs]:
         xs, wait = _as_views(entry, [cast(Symbol, own["x"]).buffer for own in inputs])
-        views = entry.in_place | xs
+        views = {buffer.name: view for buffer, view in (entry.in_place | xs).items()}
         dummy, signal = entry.index(0).name, entry.new_fence()
         operands = [dummy, wait, signal]
         for own_inputs, own_parameters in zip(inputs, parameters, strict=True):
             for given in map(storage_of, (*own_inputs.values(), *own_parameters)):
-                operands.append(views.get(given, given.name))
+                operands.append(views.get(given.name, given.name))
 
         outputs = [
             ours.seen_from(entry, mirrors, given)
