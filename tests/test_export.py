@@ -48,10 +48,11 @@ def test_each_distinct_block_is_traced_once(tmp_path):
 
 
 def test_decode_and_prefill_get_their_own_kernels(fp8_bundle):
-    kernels = {k.kernel: k for k in Bundle(fp8_bundle).manifest.kernels if k.op == "fused_linear"}
-    assert kernels["vector_prefill"].entries == ("prefill_bs1", "score_bs1")
-    assert "decode_bs1" in kernels["vector_decode"].entries
-    assert not any(kernel.drawback for kernel in kernels.values())
+    kernels = [k for k in Bundle(fp8_bundle).manifest.kernels if k.op == "fused_linear"]
+    uses = {(k.kernel.rpartition("_")[2], entry) for k in kernels for entry in k.entries}
+    assert {entry for form, entry in uses if form == "prefill"} == {"prefill_bs1", "score_bs1"}
+    assert ("decode", "decode_bs1") in uses
+    assert not any(kernel.drawback for kernel in kernels)
 
 
 def test_a_tied_table_is_stored_once(tmp_path):

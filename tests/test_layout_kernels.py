@@ -12,7 +12,7 @@ from sharktank_like.runtime.validation.layer import run_layer
 from sharktank_like.types.layouts import GroupedLayout
 from sharktank_like.types.packing import pack_bits
 from sharktank_like.types.quantizers import RunQuantizer
-from tests.helpers import compiled, error, random_tokens, slow_but, write_llama
+from tests.helpers import FP8, compiled, error, random_tokens, slow_but, write_llama
 from tests.layouts import LAYOUTS, random_tensor
 
 QUICK = [
@@ -84,6 +84,19 @@ def test_integer_products(name, target, rows, tmp_path):
     assert error(got, ops.quantize(x, quantizer) @ leaves["a"].dequantize().T) < 1e-5
 
 
+@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize("target", ["cpu", "cpu:x86-64-v3"])
+def test_fp8_products_in_pairs_and_in_floats(target, rows):
+    """This CPU multiplies in pairs if it can. The width is odd, and more than one slab."""
+    torch.manual_seed(0)
+    shapes = {"a": (45, 701), "b": (9, 701), "stack": (3, 40, 701), "table": (800, 70)}
+    leaves = {key: random_tensor("fp8 per channel", shape) for key, shape in shapes.items()}
+    leaves |= {"bias": torch.randn(9), "router": torch.randn(3, 701)}
+    theta = stl.Theta(leaves | {"q": stl.DynamicScaledQuantizer(dtype=FP8)})
+    report = stl.validate_layer(everything, theta, torch.randn(rows, 701), target=target)
+    assert max(check.error for check in report.checks) < 1e-5, report
+
+
 def test_export_records_the_rounding_and_exact_turns_it_off(tmp_path):
     source, tokens = write_llama(tmp_path / "m", num_hidden_layers=1), random_tokens(20)
     options = {"scheme": "int4", "kv_cache_dtype": "float32", "skip_decode": True}
@@ -120,4 +133,6 @@ def test_every_form_compiles_for_other_processors(processor, tmp_path):
     dataset = stl.quantize(source, "int4", override={"attn_*": "int8", "ffn_down": "fp8"})
     bundle = compiled(dataset, tmp_path / "out", target=f"cpu:{processor}", bs_decode=(1, 8))
     has_integers = processor in ("znver4", "skylake-avx512")
-    assert ("llvm.x86" in (bundle / "model.mlir").read_text()) == has_integers
+    mlir = (bundle / "model.mlir").read_text()
+    assert ("llvm.x86" in mlir) == has_integers
+    assert ("vdpbf16ps" in mlir) == (processor == "znver4")

@@ -62,6 +62,10 @@ class Arithmetic(ABC):
     ) -> None:
         """Adds one step's products to each row's sum."""
 
+    def result(self, code: Dispatch, row: Size, total: Value) -> Value:
+        """What a row's finished sum stands for."""
+        return total
+
 
 class FloatArithmetic(Arithmetic):
     columns_per_step = fields_per_step = QUAD

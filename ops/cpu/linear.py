@@ -11,6 +11,7 @@ from sharktank_like.ops.cpu.arithmetic import Arithmetic, FloatArithmetic
 from sharktank_like.ops.cpu.dispatch import per_row
 from sharktank_like.ops.cpu.integers import IntegerArithmetic, has_integer_product
 from sharktank_like.ops.cpu.packed import PackedPanels, as_grouped
+from sharktank_like.ops.cpu.pairs import PairArithmetic, has_pair_product
 from sharktank_like.ops.cpu.panels import QUAD, DensePanels, Panels, Strip, is_dense
 from sharktank_like.ops.cpu.product import Product
 from sharktank_like.ops.cpu.rounding import whole_amax
@@ -22,7 +23,8 @@ from sharktank_like.types.tensors import InferenceTensor
 
 _DECODE_MOST_TOKENS = 8
 _FORMS = {
-    **dict.fromkeys(["vector_decode", "vector_prefill", "int8_decode", "int8_prefill"]),
+    **dict.fromkeys(["vector_decode", "int8_decode", "pairs_decode"]),
+    **dict.fromkeys(["vector_prefill", "int8_prefill", "pairs_prefill"]),
     "decoded_to_f32": DECODED_AT_EXPORT,
 }
 
@@ -35,9 +37,12 @@ def _is_readable(weight: InferenceTensor) -> bool:
     return is_dense(weight) or as_grouped(weight) is not None
 
 
-def _in_integers(target: Target, weight: InferenceTensor, quantizer: Quantizer | None) -> bool:
-    is_int8 = quantizer is not None and quantizer.dtype == torch.int8
-    return is_int8 and has_integer_product(target, weight)
+def _arithmetic(target: Target, weight: InferenceTensor, quantizer: Quantizer | None) -> str:
+    if quantizer is None:
+        return "vector"
+    if quantizer.dtype == torch.int8:
+        return "int8" if has_integer_product(target, weight) else "vector"
+    return "pairs" if has_pair_product(target, weight) else "vector"
 
 
 def _form(
@@ -48,7 +53,7 @@ def _form(
     experts: Symbol | None = None,
     **_: Any,
 ) -> str:
-    arithmetic = "int8" if _in_integers(target, weights[0], quantizer) else "vector"
+    arithmetic = _arithmetic(target, weights[0], quantizer)
     phase = "decode" if _is_decode(x, experts.width if experts else 1) else "prefill"
     return f"{arithmetic}_{phase}" if _is_readable(weights[0]) else "decoded_to_f32"
 
@@ -127,15 +132,17 @@ def _products(
 ) -> Iterator[Product]:
     """One for all the weights, unless each has a column index of its own."""
     trace, layout = x.trace, as_grouped(weights[0])
-    in_integers = _in_integers(trace.target, weights[0], quantizer)
-    if quantizer is not None and not in_integers:
+    kind = _arithmetic(trace.target, weights[0], quantizer)
+    if quantizer is not None and kind == "vector":
         x = trace.apply(ops.quantize, x, quantizer, amax)
     together = 1 if layout and layout.has_index else len(weights)
     for part in (slice(first, first + together) for first in range(0, len(weights), together)):
         panels = _panels(trace, weights[part])
         arithmetic: Arithmetic = FloatArithmetic(panels)
-        if in_integers and quantizer and isinstance(panels, PackedPanels):
+        if kind == "int8" and quantizer and isinstance(panels, PackedPanels):
             arithmetic = IntegerArithmetic(panels, quantizer, whole_amax(x, quantizer, amax))
+        elif kind == "pairs" and quantizer:
+            arithmetic = PairArithmetic(panels, quantizer, whole_amax(x, quantizer, amax))
         output = trace.new((*x.shape[:-1], panels.channels.count), torch.float32)
         yield Product(
             arithmetic, _padded(x, panels), panels.channels.biases(trace, biases[part]), output

@@ -134,7 +134,7 @@ class Product:
             self._finish(code, panel, row_of(number), totals.row(number).load(0, PANEL))
 
     def _finish(self, code: Dispatch, panel: Value, row: Size, value: Value) -> None:
-        channel = panel % self.panel_count * PANEL
+        channel, value = panel % self.panel_count * PANEL, self.arithmetic.result(code, row, value)
         if self.panels.scales is not None:
             value *= code.read(self.panels.scales).load(panel * PANEL, PANEL)
         if self.biases is not None:
