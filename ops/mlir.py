@@ -145,12 +145,12 @@ class Value:
 
     def halves(self) -> tuple["Value", "Value"]:
         middle = self.lanes // 2
-        return self._shuffled(self, range(middle)), self._shuffled(self, range(middle, self.lanes))
+        return self.shuffled(self, range(middle)), self.shuffled(self, range(middle, self.lanes))
 
     def joined(self, other: "Value") -> "Value":
-        return self._shuffled(other, range(self.lanes + other.lanes))
+        return self.shuffled(other, range(self.lanes + other.lanes))
 
-    def _shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
+    def shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
         text = f"vector.shuffle {self}, {other} {list(lanes)} : {self.type}, {other.type}"
         return self.code.op(text, self.element, len(lanes))
 

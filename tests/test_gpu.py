@@ -147,7 +147,7 @@ def test_with_no_gpu_build_checks_the_same_mlir_and_says_so(one_block, command, 
         assert "there is no hip device" in refusal.err
 
 
-@pytest.mark.parametrize("target", ["cpu", "gfx950", "gfx942", "sm_80", "vulkan"])
+@pytest.mark.parametrize("target", ["gfx950", "gfx942", "sm_80", "vulkan"])
 def test_every_form_of_the_fp8_product_is_exact(target):
     codes = every_code(FP8)
     weight = stl.StaticScaledQuantizer(scale=1, dtype=FP8).quantize(codes.float()[:, None])

@@ -55,6 +55,13 @@ def test_every_code_and_tie_rounds_as_in_torch(run, dtype):
     assert run(quantize, {"q": quantizer}, x)("result").equal(ops.quantize(x, quantizer))
 
 
+@pytest.mark.parametrize("dtype", [t for t in CODE_TYPES if t.is_floating_point])
+def test_the_product_of_any_two_codes_is_exact(run, dtype):
+    values, quantizer = every_code(dtype).float(), stl.StaticScaledQuantizer(scale=1, dtype=dtype)
+    leaves = {"a.weight": quantizer.quantize(values[:, None]), "a.q_input": quantizer}
+    assert run(linear, leaves, values[:, None])("result").equal(values.outer(values))
+
+
 def test_large_inputs_saturate_and_nan_stays(run):
     x = torch.tensor([[448, 464, 465, 1e4, -1e4, torch.nan]])
     quantizer = stl.StaticScaledQuantizer(scale=1, dtype=FP8)

@@ -1,7 +1,6 @@
 """Products of integer weights with int8 inputs, on x86's dot-product instructions.
 
-LLVM does not choose these instructions by itself, so they are named. Other processors take the
-float path, which every layout has.
+Other processors take the float path, which every layout has.
 """
 
 import functools
@@ -16,9 +15,10 @@ from sharktank_like.ops.cpu.memory import Memory
 from sharktank_like.ops.cpu.packed import RUN, PackedPanels, as_grouped
 from sharktank_like.ops.cpu.panels import QUAD, Strip
 from sharktank_like.ops.cpu.rounding import scale_of_row
+from sharktank_like.ops.cpu.x86 import intrinsic
 from sharktank_like.ops.elements import nearest_code
 from sharktank_like.ops.formulas import scale_from_amax
-from sharktank_like.ops.mlir import Size, Value, Variable, type_of
+from sharktank_like.ops.mlir import Size, Value, Variable
 from sharktank_like.ops.registry import Target
 from sharktank_like.ops.tracing import Symbol
 from sharktank_like.types.quantizers import Quantizer, RunQuantizer
@@ -109,7 +109,7 @@ class IntegerArithmetic(Arithmetic):
                     weights.view("i8"),
                     source.load_raw(quad).spread(weights.lanes).view("i8"),
                 )
-                dots[row] = _intrinsic("avx512.vpdpbusd.512", "i32", dots[row], *operands)
+                dots[row] = intrinsic("avx512.vpdpbusd.512", "i32", dots[row], *operands)
         return dots
 
     def _dots_in_16_bits(self, fields: Fields, inputs: Sequence[Memory]) -> list[Value]:
@@ -124,7 +124,7 @@ class IntegerArithmetic(Arithmetic):
                 spread = (source.load_raw(quad).spread(weights.lanes) for source in inputs)
                 pairs = _added(pairs, (_byte_products(weights, x) for x in spread))
             factor = pairs[0].code.constant(1 << _NIBBLE * part, "i16", pairs[0].lanes)
-            dots = _added(dots, (_intrinsic("avx2.pmadd.wd", "i32", p, factor) for p in pairs))
+            dots = _added(dots, (intrinsic("avx2.pmadd.wd", "i32", p, factor) for p in pairs))
         return dots
 
 
@@ -143,16 +143,4 @@ def _pinned(value: Value) -> Value:
 
 
 def _byte_products(unsigned: Value, signed: Value) -> Value:
-    return _intrinsic("avx2.pmadd.ub.sw", "i16", unsigned.view("i8"), signed.view("i8"))
-
-
-def _intrinsic(name: str, element: str, *operands: Value) -> Value:
-    """Applies an instruction to each register's worth of the operands."""
-    width = 512 if name.startswith("avx512") else 256
-    if operands[0].lanes * int(operands[0].element[1:]) > width:
-        halves = zip(*(operand.halves() for operand in operands), strict=True)
-        low, high = (_intrinsic(name, element, *half) for half in halves)
-        return low.joined(high)
-    lanes, types = width // int(element[1:]), ", ".join(operand.type for operand in operands)
-    call = f'llvm.call_intrinsic "llvm.x86.{name}"({", ".join(map(str, operands))})'
-    return operands[0].code.op(f"{call} : ({types}) -> {type_of(element, lanes)}", element, lanes)
+    return intrinsic("avx2.pmadd.ub.sw", "i16", unsigned.view("i8"), signed.view("i8"))

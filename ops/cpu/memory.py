@@ -55,8 +55,9 @@ class Memory:
         self.code.lines.append(text)
 
     def prefetch(self, index: Size) -> None:
+        """Into the L2 cache, which can wait for more lines at once than L1."""
         place = self._place(index)
-        self.code.lines.append(f"memref.prefetch {place}, read, locality<3>, data : {self.type}")
+        self.code.lines.append(f"memref.prefetch {place}, read, locality<2>, data : {self.type}")
 
     def _place(self, index: Size) -> str:
         return f"{self.name}[{self.code.index(self.offset + index)}]"

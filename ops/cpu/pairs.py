@@ -12,17 +12,20 @@ import torch
 from sharktank_like.ops.channels import PANEL
 from sharktank_like.ops.cpu.arithmetic import Arithmetic, Fields, InputOrder
 from sharktank_like.ops.cpu.dispatch import Dispatch, per_row, register_tile
-from sharktank_like.ops.cpu.panels import QUAD, Panels, Quad, Strip, is_dense
+from sharktank_like.ops.cpu.panels import QUAD, Panels, Strip, is_dense
 from sharktank_like.ops.cpu.rounding import scale_of_row
-from sharktank_like.ops.elements import nearest_code
+from sharktank_like.ops.cpu.x86 import intrinsic
+from sharktank_like.ops.elements import SHRINKAGE, nearest_code
 from sharktank_like.ops.mlir import Size, Value, Variable
 from sharktank_like.ops.registry import Target
 from sharktank_like.ops.tracing import Symbol
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
-_FEATURES = ("avx512bf16", "sse4a")  # only AMD has the latter, and the gain was measured there
+# Only AMD has the last, and the gain was measured there.
+_FEATURES = ("avx512bf16", "avx512vbmi", "sse4a")
 _REGISTER_LANES = 16
+_SIGN = 0x80
 
 
 def has_pair_product(target: Target, weight: InferenceTensor) -> bool:
@@ -53,8 +56,8 @@ class PairArithmetic(Arithmetic):
                 code.write(self._pairs).store_raw((order.origin(code, row, k) + k) // 2, pairs)
 
     def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
-        for k, quad in self.panels.quads(strip, start, stop):
-            yield k, functools.partial(_pair, quad)
+        for k, _ in self.panels.quads(strip, start, stop):
+            yield k, functools.partial(_pair, strip, self.panels.codes, k // QUAD)
 
     def add(
         self,
@@ -74,9 +77,25 @@ class PairArithmetic(Arithmetic):
         return total * code.read(self._scales).load(row)
 
 
-def _pair(quad: Quad, number: int) -> Value:
-    """As f32, a code has only zeros in its low half."""
-    return (quad(2 * number).view("i32") >> 16) | quad(2 * number + 1).view("i32")
+def _pair(strip: Strip, stored: Symbol, row: Value, number: int) -> Value:
+    """Looks up each byte of a bfloat16 by the code's magnitude, and then puts them in order."""
+    first, second = (
+        strip.start(stored, 2 * number + n).load_raw(row * PANEL, PANEL) for n in (0, 1)
+    )
+    codes = first.joined(second)
+    magnitudes = torch.arange(_SIGN, dtype=torch.uint8).view(stored.dtype).float()
+    widened = (magnitudes / SHRINKAGE.get(stored.dtype, 1)).bfloat16()
+    low, high = (
+        _look_up(table, codes) for table in widened.view(torch.int8).view(-1, 2).T.tolist()
+    )
+    order = [lane + PANEL * part for lane in range(PANEL) for part in (0, 2, 1, 3)]
+    return low.shuffled(high | (codes & -_SIGN), order).view("i32")
+
+
+def _look_up(table: Sequence[int], codes: Value) -> Value:
+    """The instruction reads 7 bits of each code, and takes its table in two registers."""
+    first, second = codes.code.vector(table, "i8").halves()
+    return intrinsic("avx512.vpermi2var.qi.512", "i8", first, codes, second)
 
 
 def _add_products(total: Value, weights: Value, inputs: Value) -> Value:

@@ -39,7 +39,7 @@ from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 QUAD = 4
 
-_PREFETCH_BYTES = 512
+_PREFETCH_BYTES = 1536
 
 
 @dataclass(frozen=True)

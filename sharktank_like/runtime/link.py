@@ -19,6 +19,7 @@ from sharktank_like.support.errors import InputError, LostProcessError
 _SECONDS_TO_JOIN = 45
 _SECONDS_OF_SILENCE = 30
 _SECONDS_BETWEEN_BEATS = 0.5
+_SECONDS_TO_WIND_DOWN = 2
 _NO_LIMIT = timedelta(days=7)
 
 
@@ -39,12 +40,13 @@ class Link:
         except (RuntimeError, ValueError) as error:
             raise _lost(error) from None
         self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._failure: Exception | None = None
         self._leaving = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
-        threading.Thread(target=self._serve, daemon=True).start()
+        self._server = threading.Thread(target=self._serve, daemon=True)
+        self._server.start()
         atexit.register(self._leave)
 
     def send(self, array: NDArray[Any], to: int) -> None:
@@ -72,8 +74,7 @@ class Link:
             raise _lost(self._failure)
 
     def _serve(self) -> None:
-        while True:
-            request = self._requests.get()
+        while request := self._requests.get():
             try:
                 request()
                 self._outcomes.put(None)
@@ -91,8 +92,11 @@ class Link:
             self._outcomes.put(error)
 
     def _leave(self) -> None:
+        """A thread that came back from gloo while Python shuts down would abort the process."""
         self._leaving.set()
-        self._heart.join(_SECONDS_OF_SILENCE if self._failure is None else 0)
+        self._requests.put(None)
+        self._heart.join(_SECONDS_OF_SILENCE if self._failure is None else _SECONDS_TO_WIND_DOWN)
+        self._server.join(_SECONDS_TO_WIND_DOWN)
 
 
 @functools.cache
