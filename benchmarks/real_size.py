@@ -100,6 +100,8 @@ def main() -> None:
     )
 
     def quantize_and_export(label: str, source: Path) -> None:
+        # Whichever came first would otherwise pay for reading the disk.
+        subprocess.run(["cat", *source.iterdir()], stdout=subprocess.DEVNULL, check=True)
         measure(f"Copy {label}", "cp", "--recursive", "--reflink=never", source, out)
         shutil.rmtree(out)
         measure(f"Quantize {label}", *ours, "quantize", source, "-o", out)
