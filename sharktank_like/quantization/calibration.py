@@ -12,9 +12,10 @@ from sharktank_like.quantization.folding import Rescaling, find_rescaling
 from sharktank_like.quantization.observing import Observer
 from sharktank_like.quantization.report import QuantizationReport
 from sharktank_like.quantization.selection import Plan
-from sharktank_like.quantization.spilling import return_freed_memory, spill
+from sharktank_like.quantization.spilling import spill
 from sharktank_like.quantization.stages import Stage, Tensors, stages_of, whole_sequence
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.heap import return_freed_memory
 from sharktank_like.support.reporting import track
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.quantizers import StaticScaledQuantizer, scale_for

@@ -1,7 +1,5 @@
 """Moves finished leaves out of memory, into a temporary file that is mapped back."""
 
-import ctypes
-import sys
 import tempfile
 from collections.abc import Mapping
 
@@ -32,9 +30,3 @@ def spill(leaves: Mapping[str, Leaf]) -> dict[str, Leaf]:
         return Plane.from_bytes(content, plane.dtype, plane.shape, "a calibrated tensor")
 
     return {name: leaf.map_planes(mapped) for name, leaf in leaves.items()}
-
-
-def return_freed_memory() -> None:
-    """glibc keeps the holes between small, lasting objects, so its heap would creep up."""
-    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
-        library.malloc_trim(0)

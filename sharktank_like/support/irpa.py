@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import parse_json_object, require_file
+from sharktank_like.support.heap import return_freed_memory
 from sharktank_like.support.limits import MOST_HEADER_BYTES, MOST_TENSORS, require_at_most
 from sharktank_like.support.outputs import replacing
 from sharktank_like.support.records import from_json
@@ -23,6 +24,7 @@ from sharktank_like.support.reporting import track
 
 MAGIC = b"IRPA"
 
+_LARGE_ENTRY_BYTES = 2**20
 # magic, version (2), own size, next header, flags, entry count, three (offset, length) segments
 _HEADER = struct.Struct("<4sHH10Q")
 # own size, type, flags, name and metadata (offset, length), alignment, data (offset, length)
@@ -85,6 +87,8 @@ def write(path: Path, entries: Sequence[Entry], description: str) -> None:
             file.seek(data_start + offset)
             if file.write(entry.read().data) != entry.size:
                 raise RuntimeError(f"{entry.name} does not have the size that it declared")
+            if entry.size > _LARGE_ENTRY_BYTES:
+                return_freed_memory()
         file.truncate(_align(data_start + data_size, _FILE_ALIGNMENT))
 
 
