@@ -37,6 +37,14 @@ def test_a_bundle_runs_on_numpy_and_irees_runtime(fp8_bundle):
     assert not modules & {"torch", "iree.compiler", "tokenizers", "rich", "jinja2", "gguf"}
 
 
+def test_compiling_for_less_than_the_kernels_need_names_the_remedy(llama, tmp_path, command):
+    flags = ("--shapes-only", "--scheme=fp8", "--skip-prefill", "--target=cpu:znver4")
+    assert command("export", llama, "-o", tmp_path / "out", *flags).status == 0
+    failed = command("compile", tmp_path / "out", "--", "--iree-llvmcpu-target-cpu=x86-64-v3")
+    assert failed.status == 2
+    assert "export again with --target cpu:x86-64-v3" in failed.err
+
+
 def test_the_steps_one_by_one(llama, tmp_path, command):
     dataset, bundle, dumps = tmp_path / "fp8.irpa", tmp_path / "out", tmp_path / "dumps"
     assert (
@@ -44,7 +52,7 @@ def test_the_steps_one_by_one(llama, tmp_path, command):
         == 0
     )
     assert "0-2 (3 alike)" in command("inspect", dataset).out
-    assert command("export", dataset, "-o", bundle).status == 0
+    assert command("export", dataset, "-o", bundle, "--target=cpu:x86-64-v2").status == 0
     assert "sharktank-like compile" in command("validate", bundle).err
     flags = [
         f"--iree-hal-dump-executable-sources-to={dumps}",
@@ -52,7 +60,7 @@ def test_the_steps_one_by_one(llama, tmp_path, command):
     ]
     assert command("compile", bundle, "--", *flags).status == 0
     assert any(dumps.iterdir())
-    assert "avx512f" not in Bundle(bundle).manifest.compilation.features
+    assert "avx2" in Bundle(bundle).manifest.compilation.features
     assert command("validate", bundle, "--prompt", TEXT, "--threads", 1).status == 0
     assert "vector_decode" in command("inspect", bundle).out
 

@@ -1,4 +1,7 @@
-"""Names x86 instructions that LLVM does not choose by itself."""
+"""Names x86 instructions that LLVM does not choose by itself.
+
+`export/compiler.py` lists them, to refuse a processor that lacks one.
+"""
 
 from sharktank_like.ops.mlir import Value, type_of
 

@@ -22,6 +22,12 @@ _SUMMARY_LINES, _SUMMARY_WIDTH = 3, 300
 _DUMP_ALL = "iree-hal-dump-executable-files-to"
 _DUMP_FLAGS = ("iree-hal-dump-executable-intermediates-to", "iree-hal-dump-executable-binaries-to")
 _OUTPUT_FLAGS = ("o", "compile-to", "output-format", "compile-mode")
+_FEATURES_BY_INSTRUCTION = {
+    b"llvm.x86.avx2.": "avx2",
+    b"llvm.x86.avx512.vpdpbusd": "avx512vnni",
+    b"llvm.x86.avx512.vpermi2var": "avx512vbmi",
+    b"vdpbf16ps $": "avx512bf16",
+}
 
 
 def run_compiler(*arguments: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
@@ -98,10 +104,23 @@ def _compile_for_cpu(modules: Mapping[Path, Path], compilation: Compilation) -> 
     if processor is None:
         raise InputError("with these flags, the compiler finds no CPU to compile for")
     for mlir, vmfb in modules.items():
+        _require_instructions(mlir, processor)
         compile_file(mlir, vmfb, compilation.flags)
     return replace(
         compilation, architecture=processor.triple.split("-")[0], features=processor.features
     )
+
+
+def _require_instructions(mlir: Path, processor: Processor) -> None:
+    """LLVM would crash on one that the processor lacks, or even report success."""
+    require_file(mlir)
+    text = mlir.read_bytes()
+    for instruction, feature in _FEATURES_BY_INSTRUCTION.items():
+        if instruction in text and feature not in processor.features:
+            raise InputError(
+                f"{mlir} has kernels that need {feature}, which {processor.name} lacks; "
+                f"export again with --target cpu:{processor.name}"
+            )
 
 
 def _compile_for_gpu(
