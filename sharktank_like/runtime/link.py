@@ -97,6 +97,11 @@ class Link:
         self._requests.put(None)
         self._heart.join(_SECONDS_OF_SILENCE if self._failure is None else _SECONDS_TO_WIND_DOWN)
         self._server.join(_SECONDS_TO_WIND_DOWN)
+        if not (self._heart.is_alive() or self._server.is_alive()):
+            if distributed.is_initialized():
+                distributed.destroy_process_group(self._beats)
+                distributed.destroy_process_group(self._messages)
+            del self._beats, self._messages  # which waits for gloo's own threads
 
 
 @functools.cache
