@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from sharktank_like.models.feed_forward import ROUTER
 from sharktank_like.models.step import Tap
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.runtime.calls import PADDING_PAGE
@@ -42,6 +43,15 @@ class LocalComparison:
             return compiled
 
         return compare
+
+    def routing_tap(self, prefix: str) -> Tap:
+        """Hands eager only the routers' scores, where a near tie would pick another expert."""
+
+        def follow(name: str, eager: torch.Tensor) -> torch.Tensor:
+            is_shared = name == ROUTER and self.observation.pieces(prefix + name)
+            return self.observation.tap(prefix + name) if is_shared else eager
+
+        return follow
 
     def check(self, stage: str, name: str, compiled: torch.Tensor, eager: torch.Tensor) -> None:
         live = ... if self.batch is None else self.batch.live(eager.shape[1])

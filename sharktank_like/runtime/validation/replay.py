@@ -33,6 +33,7 @@ class _Run:
     cache_dtype: torch.dtype
     rounds_activations: bool = True
     comparisons: Sequence[LocalComparison] = ()
+    routes_like: Sequence[LocalComparison] = ()
     states: list[torch.Tensor] = field(default_factory=list)
 
     def embed(self, theta: Theta) -> None:
@@ -62,6 +63,8 @@ class _Run:
         self, number: int, stage: str, prefix: str = "", cache: LayerCache | None = None
     ) -> Step:
         batch = batch_of(self.scenario.calls[number])
+        if self.routes_like:
+            return Step(batch, cache, self.routes_like[number].routing_tap(prefix))
         if not self.comparisons:
             return Step(batch, cache)
         return Step(batch, cache, self.comparisons[number].tap(stage, prefix))
@@ -77,7 +80,7 @@ class EagerLogits:
     """Per call, from runs that were left to themselves."""
 
     as_compiled: list[torch.Tensor]
-    """With the bundle's dtypes and quantizers."""
+    """With the bundle's dtypes and quantizers, and its choice of experts."""
     unrounded: list[torch.Tensor]
     """With the same weights, but no rounding of activations or cache."""
 
@@ -94,8 +97,10 @@ def replay(
     )
     runs = [
         _Run(*common, *dtypes, comparisons=comparisons),
-        _Run(*common, *dtypes),
-        _Run(*common, torch.float32, torch.float32, rounds_activations=False),
+        _Run(*common, *dtypes, routes_like=comparisons),
+        _Run(
+            *common, torch.float32, torch.float32, rounds_activations=False, routes_like=comparisons
+        ),
     ]
     outside_blocks = {key: node for key, node in model.theta.tree.items() if key != "blk"}
     ends = decoded_if_it_fits(Theta(outside_blocks))
