@@ -61,6 +61,7 @@ def test_the_steps_one_by_one(llama, tmp_path, command):
     assert command("compile", bundle, "--", *flags).status == 0
     assert any(dumps.iterdir())
     assert "avx2" in Bundle(bundle).manifest.compilation.features
+    assert "avx512f" not in Bundle(bundle).manifest.compilation.features
     assert command("validate", bundle, "--prompt", TEXT, "--threads", 1).status == 0
     assert "vector_decode" in command("inspect", bundle).out
 
