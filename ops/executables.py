@@ -47,6 +47,7 @@ class Executable(Code, ABC):
 
     def bind(self, buffer: Buffer, *, is_input: bool, is_output: bool) -> str:
         """A tensor that is first bound as an output is defined by this dispatch."""
+        self.trace.require(buffer)
         new = _Binding(f"%binding{len(self._bindings)}", is_input)
         binding = self._bindings.setdefault(buffer, new)
         binding.is_output |= is_output

@@ -31,6 +31,9 @@ def _bits(element: str) -> int:
 class Value:
     """An SSA value: a scalar if `lanes` is 0, else a vector."""
 
+    largest = 1
+    """For a tensor's size: what it comes to in the largest call that the runtime makes."""
+
     def __init__(self, code: "Code", name: str, element: str, lanes: int = 0) -> None:
         self.code, self.name, self.element, self.lanes = code, name, element, lanes
 

@@ -25,6 +25,11 @@ class Target:
     flags: tuple[str, ...]
     """What tells `iree-compile` about it."""
 
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """Portable kernels link beside Triton's, so one that a user wrote serves both."""
+        return ("triton", "gpu") if self.backend == "triton" else (self.backend,)
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -96,12 +101,13 @@ class Op(Generic[P, R]):
         able = [
             kernel
             for kernel in self.kernels
-            if kernel.backend == target.backend and kernel.accepts(target, **arguments)
+            if kernel.backend in target.backends and kernel.accepts(target, **arguments)
         ]
         if not able:
             raise InputError(f"no kernel for {target.name} accepts this call of {self.name}")
         priority = max(kernel.priority for kernel in able)
-        best, *tied = (kernel for kernel in able if kernel.priority == priority)
+        able = [kernel for kernel in able if kernel.priority == priority]
+        best, *tied = [kernel for kernel in able if kernel.backend == target.backend] or able
         if tied:  # otherwise the order of imports would decide
             raise InputError(
                 f"the kernels {best.name} and {tied[0].name} both accept this call of {self.name} "

@@ -5,7 +5,7 @@ import inspect
 import math
 import operator
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -13,6 +13,7 @@ import torch
 
 from sharktank_like.ops.mlir import Code, Size, Value
 from sharktank_like.ops.registry import Kernel, Op, Target
+from sharktank_like.ops.triton.specialization import Specialization
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, Leaf
@@ -53,6 +54,11 @@ class Buffer:
         """The dynamic sizes, as IREE's ops want them after a type."""
         dynamic = [size.name for size in self.shape if isinstance(size, Value)]
         return f"{{{', '.join(dynamic)}}}" if dynamic else ""
+
+    @property
+    def largest_bytes(self) -> int:
+        sizes = (size.largest if isinstance(size, Value) else size for size in self.shape)
+        return math.prod(sizes) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +126,8 @@ class Library:
     """A number of tokens that is chosen at run time is a multiple of this."""
     executables: dict[str, str] = field(default_factory=dict)
     """MLIR text, by name."""
+    triton_kernels: dict[str, tuple[Any, Specialization]] = field(default_factory=dict)
+    """Each one's function and its constants, by name. They are compiled at the end."""
 
     def affinity(self, device: int) -> str:
         return f"#hal.device.promise<@__device_{device}>"
@@ -148,6 +156,12 @@ class Trace(Code):
         self.uses: list[KernelUse] = []
         self.open_dispatch: Any = None
         """A dispatch that the next kernel may still join. `flush` closes it."""
+        self.launches: list[Any] = []
+        """Of Triton kernels."""
+        self.memo: dict[Hashable, Any] = {}
+        """For what one kernel computes and later ones reuse."""
+        self._buffers: list[Buffer] = []
+        self._skipped: dict[Buffer, tuple[int, str]] = {}
 
     @property
     def target(self) -> Target:
@@ -176,11 +190,28 @@ class Trace(Code):
         key = (fixed, *sorted(factor.name for factor in factors))
         if key not in self._products:
             self._products[key] = functools.reduce(operator.mul, factors) * fixed
+            self._products[key].largest = fixed * math.prod(factor.largest for factor in factors)
         return self._products[key]
 
     def new(self, shape: Sequence[Size], dtype: torch.dtype) -> Symbol:
         """A tensor for a kernel to define."""
-        return Symbol(self, Buffer(self.new_name(), tuple(shape), dtype))
+        self._buffers.append(Buffer(self.new_name(), tuple(shape), dtype))
+        return Symbol(self, self._buffers[-1])
+
+    def scratch_bytes(self) -> int:
+        """Of all the tensors that its kernels define, as if none shared memory."""
+        others = {symbol.buffer for symbol in self.parameters.values()} | self._skipped.keys()
+        return sum(buffer.largest_bytes for buffer in self._buffers if buffer not in others)
+
+    def append_until_required(self, buffer: Buffer, skipping: str, keeping: str) -> None:
+        """For a fused kernel, which stores a step on its way only if something wants it."""
+        self._skipped[buffer] = len(self.lines), keeping
+        self.lines.append(skipping)
+
+    def require(self, buffer: Buffer) -> None:
+        """Comes before every read of a tensor."""
+        if buffer in self._skipped:
+            number, self.lines[number] = self._skipped.pop(buffer)
 
     def parameter(self, form: str, pack: Callable[..., Plane], *leaves: Leaf) -> Symbol:
         """The parameter that `pack(*leaves)` gives. `form` tells it from other uses of them."""
@@ -209,6 +240,7 @@ class Trace(Code):
         if symbol.columns is None:
             return symbol
         self.flush()
+        self.require(symbol.buffer)
         source, result = symbol.buffer, self.new(symbol.shape, symbol.dtype).buffer
         offsets = ", ".join(["0"] * (len(source.shape) - 1) + [str(symbol.columns.start)])
         sizes, strides = ", ".join(map(str, result.shape)), ", ".join("1" * len(source.shape))
@@ -220,7 +252,9 @@ class Trace(Code):
 
     def transfer(self, x: Symbol, device: int, name: str | None = None) -> Symbol:
         self.flush()
+        self.require(x.buffer)
         source, copy = x.buffer, x.with_name(name or self.new_name())
+        self._buffers.append(copy.buffer)  # each rank receives about as much as it sends
         self.lines.append(
             f"{copy.buffer.name} = flow.tensor.transfer {source.name} : {source.type}{source.dims} "
             f"to {self.library.affinity(device)}"

@@ -68,6 +68,7 @@ def add_export(parser: argparse.ArgumentParser) -> None:
     add(
         "--target", str, "NAME", "cpu for this machine, or a chip: cpu:znver4, gfx950, h100, vulkan"
     )
+    add("--gpu-kernels", str, "KIND", "triton (the default where it is installed) or portable")
     add("--tensor-parallelism-size", positive, "N", "split every block between N devices")
     add("--pipeline-parallelism-size", positive, "M", "split the blocks between M modules")
     add("--max-seq-len", positive, "N", "the longest sequence (default: the model's context)")

@@ -49,6 +49,7 @@ class _Axis(Value):
 
 class Dispatch(Executable):
     def __init__(self, trace: Trace, name: str) -> None:
+        trace.flush()
         super().__init__(trace)
         self.names.append(name)
         self._known_sizes: dict[str, Value] = {}

@@ -21,7 +21,7 @@ TILE_ROWS = 16
 """Matrix instructions take this many rows, so decode is padded to it."""
 
 _FP8_ELEMENTS = {torch.float8_e4m3fn: "f8E4M3FN", torch.float8_e4m3fnuz: "f8E4M3FNUZ"}
-_FORMS = {
+FORMS = {
     **dict.fromkeys(["matrix_fp8", "matrix_float", "matrix_decoded_integers"]),
     "matrix_decoded_fp8": "these 8-bit weights get no fp8 matrix instructions here, "
     "and are decoded inside float products",
@@ -30,7 +30,7 @@ _FORMS = {
 }
 
 
-def _form(
+def product_form(
     target: Target,
     x: Symbol,
     weights: Sequence[InferenceTensor],
@@ -51,7 +51,7 @@ def _form(
     return "matrix_fp8" if is_native else "matrix_decoded_fp8"
 
 
-@ops.fused_linear.kernel_forms("gpu", _form, _FORMS)
+@ops.fused_linear.kernel_forms("gpu", product_form, FORMS)
 def matrix_product(
     trace: Trace,
     x: Symbol,
@@ -65,7 +65,7 @@ def matrix_product(
     rows = x.count_rows() if x.fixed_rows is None else round_up(x.fixed_rows, TILE_ROWS)
     scales = None if quantizer is None else row_scales(trace, x, quantizer, amax, rows)
     first = matrices[0]
-    in_fp8 = _form(trace.target, x, weights, quantizer) == "matrix_fp8"
+    in_fp8 = product_form(trace.target, x, weights, quantizer) == "matrix_fp8"
     operand_type = first.dtype if in_fp8 and isinstance(first, Stacked) else x.dtype
     left = _left_operand(x, (rows, first.depth), operand_type, quantizer, scales)
 

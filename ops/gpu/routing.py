@@ -21,7 +21,7 @@ def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
         "top_k_start",
         (*rows, 2 * k + 2),
         torch.float32,
-        lambda code, *_: code.constant(math.inf, "f32"),
+        lambda code, _, column: (column % 2).equals(0).select(code.constant(math.inf, "f32"), -1),
     )
     for number in range(k):
         found = _next_best(trace, x, found, trace.index(2 * number))
@@ -47,7 +47,7 @@ def _next_best(trace: Trace, x: Symbol, found: Symbol, latest: Value) -> Symbol:
             code.at(found, row, place + 1),
         )
         comes_later = (own < value) | (own.equals(value) & (column.to("i32").to("f32") > index))
-        return comes_later.select(own, LOWEST)
+        return own.equals(own).select(comes_later.select(own, LOWEST), own)  # NaN must show
 
     def earliness(code: Dispatch, row: Value, column: Value) -> Value:
         is_best = candidate(code, row, column).equals(code.item(best, row))

@@ -21,13 +21,23 @@ MANIFEST = "manifest.json"
 PROBES = "probes.json"
 CONFIG = "config.json"
 STEPS = "steps.json"
+KERNELS = "kernels.json"
 DATASET = "dataset.irpa"
 SEAL_ENTRY = "__sharktank_like_seal__"
 
 _OUR_STAGE_FILES = re.compile(
     r"model(\.stage\d+)?\.(mlir|vmfb)|parameters(\.stage\d+)?(\.rank\d+)?\.irpa"
 )
-_OUR_OTHER_FILES = (MANIFEST, PROBES, CONFIG, STEPS, DATASET, DEFINITION_FILE, SETTINGS_FILE)
+_OUR_OTHER_FILES = (
+    MANIFEST,
+    PROBES,
+    CONFIG,
+    STEPS,
+    KERNELS,
+    DATASET,
+    DEFINITION_FILE,
+    SETTINGS_FILE,
+)
 _OUR_FILES = re.compile("|".join([_OUR_STAGE_FILES.pattern, *map(re.escape, _OUR_OTHER_FILES)]))
 
 
@@ -65,7 +75,8 @@ class Bundle:
 
     def rebuild_command(self) -> str:
         """Makes the same bundle for this machine, with this IREE."""
-        origin, options = self.manifest.origin, replace(self.manifest.options, target="cpu")
+        origin = self.manifest.origin
+        options = replace(self.manifest.options, target="cpu", gpu_kernels=None)
         if origin.source is None:  # the dataset is inside, so the folder cannot be the output
             words = [str(self.folder / DATASET), "-o", f"{self.folder}-rebuilt"]
         else:

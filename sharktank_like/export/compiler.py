@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sharktank_like.export.bundle import Bundle, digest_of
 from sharktank_like.export.machine_code import read_machine_code, warn_about
-from sharktank_like.export.manifest import Compilation, MachineCode
+from sharktank_like.export.manifest import Compilation, Manifest
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import require_file
 from sharktank_like.support.outputs import replacing
@@ -92,7 +92,7 @@ def compile_bundle(bundle: Bundle, extra_flags: Sequence[str] = ()) -> None:
         if bundle.manifest.gpu_driver is None:
             compilation = _compile_for_cpu(modules, compilation)
         else:
-            compilation = _compile_for_gpu(modules, compilation, bundle.manifest.target)
+            compilation = _compile_for_gpu(modules, compilation, bundle.manifest)
         digests = {
             s.vmfb: digest_of(modules[bundle.folder / s.mlir]) for s in bundle.manifest.stages
         }
@@ -124,10 +124,10 @@ def _require_instructions(mlir: Path, processor: Processor) -> None:
 
 
 def _compile_for_gpu(
-    modules: Mapping[Path, Path], compilation: Compilation, chip: str
+    modules: Mapping[Path, Path], compilation: Compilation, manifest: Manifest
 ) -> Compilation:
     """Reads the machine code from the compiler's dumps: the user's, if they asked for them."""
-    kernels: dict[str, MachineCode] = {}
+    kernels, chip = dict(manifest.triton_kernels), manifest.target
     for mlir, vmfb in modules.items():
         with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
             theirs = _flag_value(compilation.flags, _DUMP_ALL)
@@ -137,7 +137,8 @@ def _compile_for_gpu(
             earlier = _dumped_files(folders)
             compile_file(mlir, vmfb, [*compilation.flags, *ours])
             fresh = _dumped_files(folders) - earlier
-            kernels |= read_machine_code((path for path, _ in fresh), chip)
+            unread = [p for p, _ in fresh if not any(n in p.name for n in manifest.triton_kernels)]
+            kernels |= read_machine_code(unread, chip)
     warn_about(kernels, chip)
     return replace(compilation, machine_code=kernels)
 

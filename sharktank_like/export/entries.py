@@ -24,13 +24,17 @@ class Entry(FencedTrace):
         self._devices: dict[Buffer, int] = {}
         self._letters: dict[Size, str] = {}
 
-    def argument(self, port: Port, *, device: int = 0, in_place: bool = False) -> Symbol:
+    def argument(
+        self, port: Port, *, device: int = 0, in_place: bool = False, largest: int = 1
+    ) -> Symbol:
+        """`largest` is the most that the runtime makes of the port's free size."""
         self._arguments.append(port)
         view, shape = f"%{port.name}", list[Size]()
         for axis, size in enumerate(port.shape):
-            shape.append(self.view_size(view, axis) if isinstance(size, str) else size)
             if isinstance(size, str):
-                self._letters[shape[-1]] = size
+                free = self.view_size(view, axis)
+                free.largest, self._letters[free] = largest, size
+            shape.append(free if isinstance(size, str) else size)
         symbol = self.new(shape, parse_dtype(port.dtype))
         self.import_view(symbol.buffer, view, device, "%wait", in_place=in_place)
         if in_place:

@@ -11,15 +11,16 @@ from sharktank_like.export.input_rounding import choose_nodes, with_rounded_inpu
 from sharktank_like.export.manifest import (
     FORMAT_VERSION,
     Device,
+    MachineCode,
     Manifest,
     Origin,
     Stage,
     serving_config,
 )
-from sharktank_like.export.module import Module, report_kernels
+from sharktank_like.export.module import Module, kernel_sources, report_kernels
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.export.paged_llm import StagePlan, add_entries
-from sharktank_like.export.targets import for_devices, resolve_target
+from sharktank_like.export.targets import for_devices
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.nodes import notice_idle_quantizers
 from sharktank_like.ops.gpu.linear import TILE_ROWS
@@ -33,9 +34,9 @@ from sharktank_like.support.outputs import write_json
 
 
 def export_model(
-    model: Model, origin: Origin, options: ExportOptions, folder: Path
+    model: Model, origin: Origin, options: ExportOptions, target: Target, folder: Path
 ) -> bundle.Bundle:
-    decoder, target = model.decoder, resolve_target(options.target)
+    decoder = model.decoder
     max_seq_len = options.max_seq_len or decoder.context_length
     _check_limits(decoder, max_seq_len, options.top_k)
     notice_idle_quantizers(model.theta, decoder.nodes())
@@ -45,12 +46,15 @@ def export_model(
     rounded_inputs = () if options.exact else choose_nodes(model, ranks, target)
     ranks = [replace(r, theta=with_rounded_inputs(r.theta, rounded_inputs)) for r in ranks]
     runs = split_blocks(model, options.pipeline_parallelism_size)
-    written = [
-        _write_stage(
-            StagePlan(ranks, run, options, activation_dtype, cache_dtype), n, origin, target, folder
-        )
-        for n, run in enumerate(runs)
+    plans = [
+        StagePlan(ranks, run, options, activation_dtype, cache_dtype, max_seq_len) for run in runs
     ]
+    written = [_trace_stage(plan, n, origin, target) for n, plan in enumerate(plans)]
+    triton_kernels: dict[str, MachineCode] = {}
+    for module, stage in written:
+        triton_kernels |= module.write_mlir(folder / stage.mlir)
+    if sources := kernel_sources([module for module, _ in written]):
+        write_json(folder / bundle.KERNELS, records.to_json(sources), indent=None)
     for module, stage in written if origin.has_weights else ():
         for rank, device in enumerate(stage.devices):
             seal = irpa.Entry.of_text(bundle.SEAL_ENTRY, device.seal)
@@ -70,6 +74,7 @@ def export_model(
         rounded_inputs=rounded_inputs,
         kernels=report_kernels([module for module, _ in written]),
         stages=tuple(stage for _, stage in written),
+        triton_kernels=triton_kernels,
     )
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
@@ -87,8 +92,8 @@ def export_model(
     return bundle.Bundle(folder)
 
 
-def _write_stage(
-    plan: StagePlan, number: int, origin: Origin, target: Target, folder: Path
+def _trace_stage(
+    plan: StagePlan, number: int, origin: Origin, target: Target
 ) -> tuple[Module, Stage]:
     stage = f".stage{number}" if plan.options.pipeline_parallelism_size > 1 else ""
     count = len(plan.ranks)
@@ -100,7 +105,6 @@ def _write_stage(
         plan.options.block_seq_stride,
     )
     add_entries(module, plan, with_probes=origin.has_weights)
-    module.write_mlir(folder / f"model{stage}.mlir")
     devices = tuple(
         Device(
             scope=f"model{suffix}",
@@ -109,6 +113,7 @@ def _write_stage(
             page_elements=plan.geometry(rank).page_elements,
             seal=_seal(origin, plan, suffix),
             parameters=module.parameter_types(rank),
+            scratch_bytes=module.scratch_bytes(rank),
         )
         for rank, suffix in enumerate(suffixes)
     )

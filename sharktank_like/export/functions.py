@@ -49,7 +49,9 @@ class Outputs:
 class _RankPart:
     """One rank's arguments, code and results."""
 
-    def __init__(self, trace: Trace, size: int, body: Body, theta: Theta, like: Inputs) -> None:
+    def __init__(
+        self, trace: Trace, size: int, body: Body, theta: Theta, like: Inputs, with_taps: bool
+    ) -> None:
         self.trace, self.communicator = trace, Communicator(trace, size)
         self.inputs = {key: mirror(trace, given) for key, given in like.items()}
         self.declarations = [_declare(argument) for argument in self.inputs.values()]
@@ -64,7 +66,9 @@ class _RankPart:
         results = body(trace.device, theta, step, dict(self.inputs))
         trace.flush()
         self._updated = [x for x, name in on_entry.items() if x.buffer.name != name]
-        self.returned = Outputs([*self._updated, *results], taps)
+        self.returned = Outputs([*self._updated, *results], taps if with_taps else {})
+        for buffer in self.returned.buffers:
+            trace.require(buffer)
         self.declarations += map(_declare, trace.parameters.values())
 
     def receive(self, caller: Trace, inputs: Inputs) -> tuple[list[str], Outputs]:
@@ -84,10 +88,12 @@ class Function:
         body: Body,
         thetas: Sequence[Theta],
         like: Sequence[Inputs],
+        *,
+        with_taps: bool,
     ) -> None:
         self.name = name
         self._parts = [
-            _RankPart(Trace(library, rank), len(like), body, theta, inputs)
+            _RankPart(Trace(library, rank), len(like), body, theta, inputs, with_taps)
             for rank, (theta, inputs) in enumerate(zip(thetas, like, strict=True))
         ]
         self.traces = [part.trace for part in self._parts]
@@ -145,13 +151,13 @@ def mirror(trace: Trace, given: Symbol | Value) -> Symbol | Value:
     name = trace.new_name()
     if isinstance(given, Value):
         return Value(trace, name, given.element)
-    shape = tuple(
-        trace.op(f"tensor.dim {name}, {trace.index(axis)} : {given.buffer.type}", "index")
-        if isinstance(size, Value)
-        else size
-        for axis, size in enumerate(given.buffer.shape)
-    )
-    return Symbol(trace, Buffer(name, shape, given.dtype), given.columns)
+    shape = list(given.buffer.shape)
+    for axis, size in enumerate(given.buffer.shape):
+        if isinstance(size, Value):
+            text = f"tensor.dim {name}, {trace.index(axis)} : {given.buffer.type}"
+            own = shape[axis] = trace.op(text, "index")
+            own.largest = size.largest
+    return Symbol(trace, Buffer(name, tuple(shape), given.dtype), given.columns)
 
 
 def storage_of(given: Symbol | Value) -> Buffer | Value:

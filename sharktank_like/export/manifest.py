@@ -9,6 +9,8 @@ from sharktank_like.support.irpa import TensorType
 
 FORMAT_VERSION = 1
 MODULE_NAME = "module"
+TOKENS_PER_CALL = 512
+"""The most that the runtime puts in a row of one call, which bounds scratch memory."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Device:
     seal: str
     """Also stored in the archive, which ties that to this bundle and device."""
     parameters: dict[str, TensorType]
+    scratch_bytes: int | None = None
+    """An estimate, for the largest call that the runtime makes."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,8 @@ class MachineCode:
     matrix_instructions: tuple[str, ...]
     spilled_bytes: int | None
     """Per thread. None where that could not be found out."""
+    asynchronous_loads: bool | None = None
+    """Whether it copies into shared memory in the background. None if that was not read."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +158,8 @@ class Manifest:
     """The nodes whose inputs the kernels round to int8, beyond what the dataset says."""
     kernels: tuple[KernelChoice, ...]
     stages: tuple[Stage, ...]
+    triton_kernels: dict[str, MachineCode] = field(default_factory=dict)
+    """These are compiled at export, so their machine code is known from then on."""
 
     @property
     def gpu_driver(self) -> str | None:
@@ -166,7 +174,7 @@ class Manifest:
         return [device for stage in self.stages for device in stage.devices]
 
     def batch_sizes(self, kind: str) -> tuple[int, ...]:
-        """Of the entries named `prefill`, `decode` or `score`."""
+        """Of the entries named `prefill`, `decode`, `score` or `greedy`."""
         names = (name.partition("_bs") for name in self.entries)
         return tuple(int(size) for name, _, size in names if name == kind)
 

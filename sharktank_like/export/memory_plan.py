@@ -1,4 +1,4 @@
-"""What a bundle takes of each device's memory, and how much cache fits beside the weights."""
+"""What a bundle takes of each device's memory, and how much cache fits beside the rest."""
 
 import math
 import os
@@ -9,7 +9,7 @@ from sharktank_like.export.targets import product_of, resolve_target
 from sharktank_like.support.reporting import format_bytes
 from sharktank_like.types.dtypes import parse_dtype
 
-_USABLE_SHARE = 0.9  # the rest is for activations and the driver
+_USABLE_SHARE = 0.9  # the rest is for the driver and the allocator
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class DeviceMemory:
     cache_bytes_per_token: int
     cache_bytes: int
     """At `--device-block-count` pages."""
+    scratch_bytes: int
     tokens_that_fit: int | None
 
 
@@ -31,6 +32,7 @@ class MemoryPlan:
     def __str__(self) -> str:
         lines = [
             f"{device.scope}: weights {format_bytes(device.weight_bytes)}, "
+            f"scratch {format_bytes(device.scratch_bytes)}, "
             f"cache {format_bytes(device.cache_bytes)} "
             f"({format_bytes(device.cache_bytes_per_token)} per token)"
             for device in self.devices
@@ -39,7 +41,9 @@ class MemoryPlan:
             return "\n".join(lines)
         tokens = min(device.tokens_that_fit or 0 for device in self.devices)
         room = (
-            f"{tokens:,} tokens of cache fit" if tokens else "the weights leave no room for cache"
+            f"{tokens:,} tokens of cache fit"
+            if tokens
+            else "weights and scratch leave no room for cache"
         )
         chip = f"{self.chip} ({format_bytes(self.capacity_bytes)})"
         return "\n".join([*lines, f"In {_USABLE_SHARE:.0%} of {chip}, {room}"])
@@ -58,13 +62,15 @@ def plan_memory(manifest: Manifest) -> MemoryPlan:
     def describe(device: Device) -> DeviceMemory:
         tenants, tokens = devices if is_shared else [device], None
         if capacity is not None:
-            free = max(0, int(capacity * _USABLE_SHARE) - sum(map(_weight_bytes, tenants)))
+            taken = sum(_weight_bytes(tenant) + (tenant.scratch_bytes or 0) for tenant in tenants)
+            free = max(0, int(capacity * _USABLE_SHARE) - taken)
             tokens = free // sum(map(page_bytes, tenants)) * options.block_seq_stride
         return DeviceMemory(
             device.scope,
             _weight_bytes(device),
             page_bytes(device) // options.block_seq_stride,
             page_bytes(device) * options.device_block_count,
+            device.scratch_bytes or 0,
             tokens,
         )
 

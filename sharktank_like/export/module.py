@@ -11,6 +11,7 @@ from sharktank_like.export.manifest import (
     MODULE_NAME,
     Extent,
     KernelChoice,
+    MachineCode,
     Probe,
     Signature,
     TapPiece,
@@ -19,6 +20,8 @@ from sharktank_like.export.outlining import OutlinedBlock
 from sharktank_like.ops import cpu, gpu  # noqa: F401 (registers the kernels)
 from sharktank_like.ops.registry import Kernel, Target
 from sharktank_like.ops.tracing import Buffer, Library, Recipe, Symbol
+from sharktank_like.ops.triton.chips import CHIPS
+from sharktank_like.ops.triton.specialization import KernelSources
 from sharktank_like.support import irpa
 from sharktank_like.support.outputs import replacing
 from sharktank_like.support.reporting import notice
@@ -45,7 +48,7 @@ class Module:
         self.callers: dict[Function, set[str]] = defaultdict(set)
         self._thetas, self._scopes = thetas, scopes
         self._structures: dict[str, Hashable] = {}
-        self._functions: dict[Hashable, Function] = {}
+        self._functions: dict[str, dict[Hashable, Function]] = defaultdict(dict)
         self._outlined: dict[tuple[Function, bool], OutlinedBlock] = {}
         self._planes: list[dict[str, Plane]] = [{} for _ in thetas]
         self._texts: dict[str, str] = {}
@@ -69,12 +72,17 @@ class Module:
         thetas = [theta(node) if node else theta for theta in self._thetas[: len(inputs)]]
         if node and node not in self._structures:
             self._structures[node] = tuple(map(structure_of, thetas))
+        # Triton's kernels skip the steps that nothing reads, so only a probe may ask for taps.
+        fuses = self.library.target.backend == "triton"
+        kind = "probe_" if fuses and entry.is_probe else ""
+        functions = self._functions[kind]
         identity = (name, key, self._structures.get(node), *map(types_of, inputs))
-        if identity not in self._functions:
+        if identity not in functions:
             roots = [Theta(theta.tree) for theta in thetas] if node else thetas
-            function = Function(f"{name}_{len(self._functions)}", self.library, body, roots, inputs)
-            self._functions[identity], self._texts[function.name] = function, function.text
-        function = self._functions[identity]
+            name, with_taps = f"{kind}{name}_{len(functions)}", entry.is_probe or not fuses
+            function = Function(name, self.library, body, roots, inputs, with_taps=with_taps)
+            functions[identity], self._texts[name] = function, function.text
+        function = functions[identity]
         self.callers[function].add(entry.name)
 
         prefix = node + "." if node else ""
@@ -107,7 +115,13 @@ class Module:
         self._texts[entry.name], signature = entry.finish(everything, devices)
         self.probes[entry.name] = Probe(signature, {name: tuple(p) for name, p in pieces.items()})
 
-    def write_mlir(self, path: Path) -> None:
+    def write_mlir(self, path: Path, *, for_stand_ins: bool = False) -> dict[str, MachineCode]:
+        """Compiles its Triton kernels, unless they are to be replaced, and says what they became."""
+        binaries = {}
+        if self.library.triton_kernels and not for_stand_ins:
+            from sharktank_like.export.triton_binaries import compile_kernels
+
+            binaries = compile_kernels(self.library.triton_kernels, CHIPS[self.library.target.name])
         declarations = [
             f"util.global private @{self._global(rank, name)}{self.library.placed_on(rank)} = "
             f"#flow.parameter.named<{_quoted(self._scopes[rank])}::{_quoted(name)}> "
@@ -116,10 +130,23 @@ class Module:
             for name, plane in planes.items()
         ]
         # Executables go first, as the compiler finds each by searching from the top.
-        parts = [*self.library.executables.values(), "\n".join(declarations), *self._texts.values()]
+        executables = [
+            *self.library.executables.values(),
+            *(b.executable for b in binaries.values()),
+        ]
+        parts = [*executables, "\n".join(declarations), *self._texts.values()]
         with replacing(path) as temporary:
             text = "\n\n".join([f"module @{MODULE_NAME} {{", *parts, "}\n"])
             temporary.write_text(text, encoding="utf-8")
+        return {name: binary.machine_code for name, binary in binaries.items()}
+
+    def scratch_bytes(self, rank: int) -> int:
+        """For the entry that needs most. Blocks that are alike take turns in the same memory."""
+        by_entry = dict.fromkeys(self.signatures, 0)
+        for function, entries in self.callers.items():
+            for entry in entries & by_entry.keys() if rank < len(function.traces) else ():
+                by_entry[entry] += function.traces[rank].scratch_bytes()
+        return max(by_entry.values())
 
     def parameter_types(self, rank: int) -> dict[str, irpa.TensorType]:
         return {name: plane.tensor_type for name, plane in self._planes[rank].items()}
@@ -145,6 +172,15 @@ class Module:
         source = f"@{self._global(rank, name)} : {symbol.buffer.type}"
         entry.lines.append(f"{symbol.buffer.name} = util.global.load {source}")
         return symbol
+
+
+def kernel_sources(modules: Sequence[Module]) -> KernelSources | None:
+    kernels = {name: k for module in modules for name, k in module.library.triton_kernels.items()}
+    if not kernels:
+        return None
+    from sharktank_like.export.triton_binaries import sources_of
+
+    return sources_of(kernels)
 
 
 def report_kernels(modules: Sequence[Module]) -> tuple[KernelChoice, ...]:

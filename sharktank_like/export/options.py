@@ -31,6 +31,7 @@ class ExportOptions:
     exact: bool = False
     skip_prefill: bool = False
     skip_decode: bool = False
+    gpu_kernels: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("bs_prefill", "bs_decode"):

@@ -1,4 +1,4 @@
-"""The entries of a paged language model: `prefill_bsN`, `decode_bsN`, `score_bs1` and probes."""
+"""The entries of a paged language model: `prefill_bsN`, `decode_bsN`, `score_bs1` and others."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -7,10 +7,11 @@ from typing import Any
 from sharktank_like import ops
 from sharktank_like.export.entries import Entry
 from sharktank_like.export.functions import Body, Inputs
-from sharktank_like.export.manifest import CachePiece, Extent, Port
+from sharktank_like.export.manifest import TOKENS_PER_CALL, CachePiece, Extent, Port, gpu_driver_of
 from sharktank_like.export.module import Module, Tapped
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.models.step import Step
+from sharktank_like.ops.channels import round_up
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.ops.tracing import Buffer, Symbol
 from sharktank_like.sharding.ranks import Rank
@@ -30,6 +31,11 @@ class StagePlan:
     options: ExportOptions
     activation_dtype: str
     cache_dtype: str
+    max_seq_len: int
+
+    @property
+    def has_head(self) -> bool:
+        return self.blocks.stop == len(self.ranks[0].decoder.blocks)
 
     @property
     def outlines_blocks(self) -> bool:
@@ -53,6 +59,22 @@ def add_entries(module: Module, plan: StagePlan, *, with_probes: bool) -> None:
     for kind, size in entries:
         for is_probe in (False, True) if with_probes else (False,):
             _EntryWriter(module, plan, kind, size, is_probe).write()
+    is_remote = gpu_driver_of(module.library.target.name) in ("cuda", "hip")
+    if is_remote and plan.has_head and options.top_k is None:
+        for size in sorted({size for kind, size in entries if kind != "score"}):
+            _add_greedy(module, size, sum(rank.decoder.vocabulary_size for rank in plan.ranks))
+
+
+def _add_greedy(module: Module, size: int, vocabulary_size: int) -> None:
+    """Takes another entry's logits where they lie, so that only the best has to leave the GPU."""
+
+    def best(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> Sequence[Any]:
+        return ops.top_k(given["logits"], 1)
+
+    entry = Entry(f"greedy_bs{size}", module.library, is_probe=False)
+    logits = entry.argument(Port("logits", "float32", (size, 1, vocabulary_size)))
+    values, indices = module.call(entry, "best", None, best, [{"logits": logits}])[0].results
+    module.add_entry(entry, {"values": values.buffer, "indices": indices.buffer})
 
 
 def batch_from(inputs: dict[str, Any]) -> Batch:
@@ -71,7 +93,13 @@ class _EntryWriter:
             f"{'probe_' * is_probe}{kind}_bs{size}", module.library, is_probe=is_probe
         )
         self.taps: list[Tapped] = []
-        arguments = {port.name: self.entry.argument(port) for port in self._ports(size)}
+        stride = plan.options.block_seq_stride
+        tokens = round_up(min(TOKENS_PER_CALL, plan.max_seq_len), stride)
+        pages = round_up(plan.max_seq_len, stride) // stride
+        arguments = {
+            port.name: self.entry.argument(port, largest=pages if "B" in port.shape else tokens)
+            for port in self._ports(size)
+        }
         self.caches = [self._cache_argument(rank) for rank in self.ranks]
         self.first, *_ = arguments
         self.arguments = [arguments] + [
@@ -86,8 +114,7 @@ class _EntryWriter:
             xs = self._call("embed", None, self._embed, self._inputs(xs))
         for index in plan.blocks:
             xs = self._block(index, xs)
-        is_last = plan.blocks.stop == len(plan.ranks[0].decoder.blocks)
-        results = self._head(xs) if is_last else {"hidden": self.entry.compact(xs[0]).buffer}
+        results = self._head(xs) if plan.has_head else {"hidden": self.entry.compact(xs[0]).buffer}
         if self.entry.is_probe:
             caches = {plan.cache(rank).name: self.caches[rank].buffer for rank in self.ranks}
             self.module.add_probe(self.entry, results | caches, self.taps)

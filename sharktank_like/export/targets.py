@@ -3,10 +3,14 @@
 import functools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sharktank_like.export.compiler import describe_processor
+from sharktank_like.ops import triton
 from sharktank_like.ops.registry import Target
+from sharktank_like.ops.triton.chips import CHIPS
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.reporting import notice
 
 _CPU_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 _ARCHITECTURES = ("x86_64", "aarch64")
@@ -36,7 +40,8 @@ GPU_TARGETS = {
         _gpu("gfx1201", "hip", "--iree-rocm-target=gfx1201", "fp8"),
         _gpu("gfx1100", "hip", "--iree-rocm-target=gfx1100"),
         _gpu("sm_120", "cuda", "--iree-cuda-target=sm_120", "fp8"),
-        _gpu("sm_90", "cuda", "--iree-cuda-target=sm_89", "fp8"),  # IREE has no sm_90
+        # IREE has no sm_90, and there sm_89's fp8 instructions are only emulated.
+        _gpu("sm_90", "cuda", "--iree-cuda-target=sm_89"),
         _gpu("sm_89", "cuda", "--iree-cuda-target=sm_89", "fp8"),
         _gpu("sm_80", "cuda", "--iree-cuda-target=sm_80"),
         Target("vulkan", "gpu", frozenset(), (f"--iree-hal-target-device={_PORTABLE_VULKAN}",)),
@@ -73,6 +78,27 @@ def resolve_target(name: str) -> Target:
         ]
         raise InputError("\n  ".join([f"unknown target {name!r}; choose from:", *choices]))
     return target
+
+
+def choose_target(name: str, gpu_kernels: str | None) -> Target:
+    """`resolve_target`, with Triton's kernels where they are wanted and can be had."""
+    target = resolve_target(name)
+    if gpu_kernels not in (None, "triton", "portable"):
+        raise InputError(f"--gpu-kernels is triton or portable, not {gpu_kernels!r}")
+    if gpu_kernels and target.backend == "cpu":
+        raise InputError(f"--gpu-kernels is for a GPU, and the target is {target.name}")
+    if gpu_kernels == "triton" and target.name not in CHIPS:
+        raise InputError(f"Triton's kernels are for AMD and NVIDIA, not for {target.name}")
+    if gpu_kernels == "portable" or target.name not in CHIPS:
+        return target
+    if problem := triton.problem():
+        if gpu_kernels:
+            raise InputError(problem)
+        notice(f"the portable GPU kernels are used, which are much slower, since {problem}")
+        return target
+    triton.load_kernels()
+    features = target.features | ({"fp8"} if CHIPS[target.name].fp8 else set())
+    return replace(target, backend="triton", features=features)
 
 
 def product_of(name: str) -> tuple[str, int] | None:

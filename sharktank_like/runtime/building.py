@@ -16,8 +16,10 @@ from sharktank_like.export.manifest import Compilation, Origin
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.export.origin import prepare, prepare_shapes
 from sharktank_like.export.steps import Steps
-from sharktank_like.export.targets import resolve_target
+from sharktank_like.export.targets import choose_target
 from sharktank_like.models.decoder import Model
+from sharktank_like.ops import triton
+from sharktank_like.ops.registry import Target
 from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import Prompt
@@ -89,11 +91,11 @@ def export(
 
 def _export(steps: Steps, model: Model, origin: Origin, options: ExportOptions) -> Bundle:
     def work() -> None:
-        export_model(model, origin, options, steps.folder)
+        export_model(model, origin, options, target, steps.folder)
 
-    steps.run(
-        "Exporting", (origin, options, resolve_target(options.target).flags, _kernels()), work
-    )
+    target = choose_target(options.target, options.gpu_kernels)
+    triton_version = target.backend == "triton" and triton.installed_version()
+    steps.run("Exporting", (origin, options, target.flags, _kernels(target), triton_version), work)
     return Bundle(steps.folder)
 
 
@@ -121,10 +123,11 @@ def _validate(
     return records.from_json(Report, steps.run("Validating", inputs, work), STEPS)
 
 
-def _kernels() -> list[tuple[str, str, int]]:
+def _kernels(target: Target) -> list[tuple[str, str, int]]:
     """A user may have registered others."""
     registered = (getattr(getattr(ops, name), "kernels", ()) for name in ops.__all__)
-    return [(k.backend, k.name, k.priority) for kernels in registered for k in kernels]
+    own = (k for kernels in registered for k in kernels if k.backend in target.backends)
+    return sorted((k.backend, k.name, k.priority) for k in own)
 
 
 def _take(record: Any, options: dict[str, Any]) -> Any:

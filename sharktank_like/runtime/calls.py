@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sharktank_like.export.manifest import TOKENS_PER_CALL
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.tokenizer import Tokenizer
 
@@ -62,7 +63,7 @@ class Scores(NamedTuple):
     logits: Floats
     """[N, 1 or L, V], or [N, 1, k] from a bundle exported with `--top-k`."""
     token_ids: Integers | None = None
-    """With `--top-k`, the token that each logit belongs to."""
+    """Unless all logits are there, the token that each logit belongs to."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Limits:
     stride: int
     batch_sizes: dict[Kind, tuple[int, ...]]
     top_k: int | None = None
-    tokens_per_prefill: int = 512
+    tokens_per_prefill: int = TOKENS_PER_CALL
     """Bounds the memory for activations, however long a prompt is."""
 
     def batch_size(self, kind: Kind, rows: int) -> int:
@@ -108,7 +109,8 @@ class Engine(ABC):
     def new_cache(self, page_count: int) -> Any: ...
 
     @abstractmethod
-    def run(self, call: Call, cache: Any) -> Scores: ...
+    def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
+        """`best_only` allows it to return just each row's best logit."""
 
     def agree_on(self, token: int) -> int:
         """Where several processes run one model, makes them all go on with the same token."""

@@ -7,8 +7,9 @@ from typing import Any
 from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.manifest import Manifest
 from sharktank_like.runtime.calls import Call, Engine, Kind, Limits, Scores
-from sharktank_like.runtime.devices import Placement, open_devices
-from sharktank_like.runtime.session import Session
+from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.session import Program, Session, load_archive
+from sharktank_like.support.errors import InputError
 from sharktank_like.support.tokenizer import Tokenizer
 
 _KINDS: tuple[Kind, ...] = ("prefill", "decode", "score")
@@ -53,13 +54,19 @@ class CompiledEngine(Engine):
             if not any_weights:
                 bundle.require_own_weights(stage)
             vmfb = (stand_ins or bundle.folder) / stage.vmfb
-            self.sessions.append(Session(bundle, stage, open_devices(devices), vmfb))
+            try:
+                archives = {d.scope: load_archive(bundle.folder / d.archive) for d in stage.devices}
+                program = Program(vmfb, archives, devices)
+            except (RuntimeError, ValueError) as error:
+                remedy = f"to build it for this CPU, run `{bundle.rebuild_command()}`"
+                raise InputError(f"{error}; {remedy}") from None
+            self.sessions.append(Session(stage, program, manifest.kv_cache_dtype))
 
     def new_cache(self, page_count: int) -> list[list[Any]]:
         return [session.new_caches(page_count) for session in self.sessions]
 
-    def run(self, call: Call, cache: Any) -> Scores:
+    def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
         results: list[Any] = [call.tokens]
         for session, caches in zip(self.sessions, cache, strict=True):
-            results = session.run(call, results[0], caches)
+            results = session.run(call, results[0], caches, best_only=best_only)
         return Scores(*results)

@@ -1,48 +1,20 @@
 """Chooses the IREE devices and threads, and tells whether this machine can run a bundle."""
 
-import ctypes
 import functools
 import platform
 import re
 import subprocess
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
 
 from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.manifest import Manifest
+from sharktank_like.runtime.drivers import CPU_DRIVERS, Devices, find_gpus, search_gpus
 from sharktank_like.support import launcher
 from sharktank_like.support.errors import InputError
 
-_CPU_DRIVERS = ("local-task", "local-sync")
 _GPU_DRIVERS = ("cuda", "hip", "vulkan")
 _MOST_THREADS = 64  # per IREE executor
-
-
-@dataclass(frozen=True)
-class Devices:
-    """The devices of one module."""
-
-    driver: str
-    numbers: tuple[int, ...]
-    """Which of the driver's, for each rank. CPU devices are all number 0, and share threads."""
-    threads: int | None = None
-
-    @property
-    def flags(self) -> list[str]:
-        """For `iree-run-module`."""
-        if self.driver in _CPU_DRIVERS:
-            names = [self.driver] * len(self.numbers)
-        else:
-            names = [f"{self.driver}://{find_gpus(self.driver)[n]['path']}" for n in self.numbers]
-        return [self.threads_flag, *(f"--device={name}" for name in names)]
-
-    def describe(self) -> str:
-        return ", ".join(find_gpus(self.driver)[number]["name"] for number in self.numbers)
-
-    @property
-    def threads_flag(self) -> str:
-        return f"--task_topology_group_count={self.threads or 0}"
 
 
 @dataclass(frozen=True)
@@ -54,8 +26,8 @@ class Placement:
 
     def __post_init__(self) -> None:
         is_gpu = re.fullmatch(rf"({'|'.join(_GPU_DRIVERS)})(://\d+(,\d+)*)?", self.device or "")
-        if not is_gpu and self.device not in (None, "cpu", *_CPU_DRIVERS):
-            known = ", ".join(("cpu", *_CPU_DRIVERS, *_GPU_DRIVERS))
+        if not is_gpu and self.device not in (None, "cpu", *CPU_DRIVERS):
+            known = ", ".join(("cpu", *CPU_DRIVERS, *_GPU_DRIVERS))
             raise InputError(
                 f"unknown device {self.device!r}; choose from {known}, or say cuda://1"
             )
@@ -66,10 +38,10 @@ class Placement:
 
     @property
     def names_gpu(self) -> bool:
-        return self.device not in (None, "cpu", *_CPU_DRIVERS)
+        return self.device not in (None, "cpu", *CPU_DRIVERS)
 
     def on_cpu(self, count: int) -> Devices:
-        driver = self.device if self.device in _CPU_DRIVERS else _CPU_DRIVERS[0]
+        driver = self.device if self.device in CPU_DRIVERS else CPU_DRIVERS[0]
         return Devices(driver, (0,) * count, self.threads)
 
     def devices(self, manifest: Manifest) -> list[Devices]:
@@ -91,7 +63,9 @@ class Placement:
             return _cpu_obstacle(manifest)
         found, numbers = len(find_gpus(driver)), self._gpu_numbers(driver)
         if not found:
-            return f"it is for {manifest.target}, and there is no {driver} device"
+            problem = search_gpus(driver).problem
+            cause = f" ({problem})" if problem else ""
+            return f"it is for {manifest.target}, and there is no {driver} device{cause}"
         if max(numbers) >= found:
             return f"there is no {driver}://{max(numbers)}"
         return f"it needs {ranks} devices, and has {len(numbers)}" if len(numbers) < ranks else None
@@ -110,34 +84,9 @@ class Placement:
         return tuple(map(int, listed.split(",")) if listed else range(len(find_gpus(driver))))
 
 
-@functools.cache
-def open_devices(devices: Devices) -> list[Any]:
-    """Opened once and never closed: IREE crashes if a buffer outlives its device, as at exit."""
-    from iree.runtime import _binding
-
-    _binding.parse_flags(devices.threads_flag)
-    driver = _binding.create_hal_driver(devices.driver)  # get_driver would keep the old threads
-    found = driver.query_available_devices()
-    opened = [driver.create_device(found[number]) for number in devices.numbers]
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((driver, opened)))
-    _binding.disable_leak_checker()
-    return opened
-
-
 def runtime_tool(name: str) -> str:
     """The executable of the installed wheel, whatever is on the PATH."""
     return str(resources.files("iree._runtime_libs") / name)
-
-
-@functools.cache
-def find_gpus(driver: str) -> list[dict[str, Any]]:
-    """A driver whose libraries are missing has none."""
-    from iree.runtime import _binding
-
-    try:
-        return _binding.create_hal_driver(driver).query_available_devices()
-    except (RuntimeError, ValueError):
-        return []
 
 
 def _cpu_obstacle(manifest: Manifest) -> str | None:

@@ -9,7 +9,7 @@ from sharktank_like.runtime.calls import Call, Scores
 from sharktank_like.runtime.compiled import CompiledEngine
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.link import shared_link
-from sharktank_like.runtime.session import empty_array
+from sharktank_like.runtime.session import empty_array, final_entry
 from sharktank_like.support import launcher
 from sharktank_like.support.errors import InputError
 
@@ -29,17 +29,18 @@ class DistributedEngine(CompiledEngine):
         super().__init__(bundle, placement, [self._number])
         self._link.require_same(bundle.manifest, f"the bundle {bundle.folder}")
 
-    def run(self, call: Call, cache: Any) -> Scores:
+    def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
         (session,), (caches,), link = self.sessions, cache, self._link
-        link.require_same(call.tokens.tobytes() + call.seq_lens.tobytes(), "the prompt")
+        link.require_same((call.tokens.tobytes(), call.seq_lens.tobytes(), best_only), "the prompt")
         first, length = call.tokens, call.tokens.shape[1]
         if self._number > 0:
             first = empty_array(session.stage.entries[call.entry].arguments[0], length)
             link.receive(first, self._number - 1)
-        results = session.run(call, first, caches)
+        results = session.run(call, first, caches, best_only=best_only)
         if self._number < self._last:
             link.send(results[0], self._number + 1)
-            results = [empty_array(p, length) for p in self._last_stage.entries[call.entry].results]
+            last_entry = final_entry(self._last_stage, call, best_only)
+            results = [empty_array(p, length) for p in self._last_stage.entries[last_entry].results]
         for result in results:
             link.broadcast(result, self._last)
         return Scores(*results)

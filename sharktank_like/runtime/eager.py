@@ -49,7 +49,7 @@ class EagerEngine(Engine):
         return torch.empty(page_count, elements, dtype=self._cache_dtype)
 
     @torch.no_grad()
-    def run(self, call: Call, cache: torch.Tensor) -> Scores:
+    def run(self, call: Call, cache: torch.Tensor, *, best_only: bool = False) -> Scores:
         decoder, theta, batch = self._decoder, self._theta, batch_of(call)
         x = decoder.embed(torch.from_numpy(call.tokens), theta, Step(batch), self._activation_dtype)
         x = decoder.run_blocks(x, theta, batch, cache, _STRIDE)

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from sharktank_like.export.manifest import TOKENS_PER_CALL
 from sharktank_like.runtime.calls import Call, Engine, Floats, Kind, Scores, Span, allocate_pages
 from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.support.reporting import notice
-
-_TOKENS_PER_SCORE = 512
 
 
 def score(engine: Engine, tokens: Sequence[int]) -> Floats:
@@ -19,8 +18,8 @@ def score(engine: Engine, tokens: Sequence[int]) -> Floats:
     tokens = limits.check_prompt(tokens)
     (pages,), page_count = allocate_pages([len(tokens)], limits.stride)
     cache, parts = engine.new_cache(page_count), []
-    for start in range(0, len(tokens), _TOKENS_PER_SCORE):
-        span = Span(tokens[start : start + _TOKENS_PER_SCORE], start, pages)
+    for start in range(0, len(tokens), TOKENS_PER_CALL):
+        span = Span(tokens[start : start + TOKENS_PER_CALL], start, pages)
         call = Call.of("score", [span], limits.batch_size("score", 1), limits.stride)
         parts.append(engine.run(call, cache).logits[0, : len(span.tokens)])
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -92,7 +91,7 @@ class Generation:
             spans.append(Span(new, request.cached, request.pages))
             request.cached += len(new)
         call = Call.of(kind, spans, limits.batch_size(kind, len(spans)), limits.stride)
-        return self.engine.run(call, cache)
+        return self.engine.run(call, cache, best_only=self.sampling.temperature == 0)
 
     def _pick(self, scores: Scores, row: int, request: _Request) -> int:
         choice = self.sampling.pick(scores.logits[row, 0], request.generator)

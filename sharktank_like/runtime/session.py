@@ -1,115 +1,114 @@
 """One module of a bundle, loaded into IREE's runtime."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
 import numpy as np
-from numpy.typing import NDArray
 
-from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.manifest import Port, Stage
 from sharktank_like.runtime.calls import Call
+from sharktank_like.runtime.drivers import Devices, open_devices
+from sharktank_like.runtime.transfers import ON_DEVICE, TYPES, Array, PinnedTransfers, Transfers
 from sharktank_like.support.errors import InputError
 
-_TYPES = {  # IREE's type, and the numpy type that carries its bits
-    "float32": (rt.HalElementType.FLOAT_32, np.float32),
-    "float16": (rt.HalElementType.FLOAT_16, np.float16),
-    "bfloat16": (rt.HalElementType.BFLOAT_16, np.uint16),
-    "float8_e4m3fn": (rt.HalElementType.FLOAT_8_E4M3_FN, np.uint8),
-    "float8_e4m3fnuz": (rt.HalElementType.FLOAT_8_E4M3_FNUZ, np.uint8),
-    "float8_e5m2": (rt.HalElementType.FLOAT_8_E5M2, np.uint8),
-    "int8": (rt.HalElementType.INT_8, np.int8),
-    "int64": (rt.HalElementType.INT_64, np.int64),
-}
-_MEMORY = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
-_STAGING = {
-    "memory_type": int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
-    "allowed_usage": int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED),
-}
 
-Array = NDArray[Any]
+class Program:
+    """Any module, with its parameters by scope. It takes and gives IREE's buffer views."""
+
+    def __init__(self, vmfb: Path, parameters: dict[str, Any], devices: Devices) -> None:
+        self._opened, self._vmfb = open_devices(devices), vmfb
+        self.devices = self._opened.devices
+        kind = PinnedTransfers if devices.is_remote else Transfers
+        self.transfers = [kind(device) for device in self.devices]
+        self._lock = threading.RLock()  # a VM context runs one call at a time
+        instance = rt.VmInstance()
+        with self.in_use("load"):
+            self._module = rt.VmModule.copy_buffer(instance, vmfb.read_bytes())
+            providers = [index.create_provider(scope=scope) for scope, index in parameters.items()]
+            modules = [
+                rt.create_io_parameters_module(instance, *providers),
+                rt.create_hal_module(instance, devices=self.devices),
+                self._module,
+            ]
+            self._context = rt.VmContext(instance, modules=modules)
+
+    @contextmanager
+    def in_use(self, verb: str = "run") -> Iterator[None]:
+        """Goes around all work with the devices, from any thread."""
+        with self._lock, self._opened.current():
+            try:
+                yield
+            except InputError:
+                raise
+            except (RuntimeError, ValueError) as error:
+                raise InputError(f"IREE cannot {verb} {self._vmfb} ({error})") from None
+
+    def invoke(self, name: str, views: Sequence[Any]) -> list[Any]:
+        arguments, results = rt.VmVariantList(len(views)), rt.VmVariantList(1)
+        for view in views:
+            arguments.push_ref(view)
+        with self._opened.kept_moving():
+            self._context.invoke(self._module.lookup_function(name), arguments, results)
+        return [results.get_as_object(number, rt.HalBufferView) for number in range(len(results))]
 
 
 class Session:
-    def __init__(self, bundle: Bundle, stage: Stage, devices: Sequence[Any], vmfb: Path) -> None:
-        self.stage, self._devices = stage, list(devices)
-        self._cache_dtype = bundle.manifest.kv_cache_dtype
-        self._lock = threading.Lock()  # a VM context runs one call at a time
-        instance = rt.VmInstance()
-        try:
-            providers = []
-            for device in stage.devices:
-                index = rt.ParameterIndex()
-                index.load(str(bundle.folder / device.archive))
-                providers.append(index.create_provider(scope=device.scope))
-            module = rt.VmModule.copy_buffer(instance, vmfb.read_bytes())
-            modules = [
-                rt.create_io_parameters_module(instance, *providers),
-                rt.create_hal_module(instance, devices=self._devices),
-                module,
-            ]
-            self._context = rt.VmContext(instance, modules=modules)
-        except (RuntimeError, ValueError) as error:
-            remedy = f"run `{bundle.rebuild_command()}`"
-            raise InputError(f"IREE cannot load {vmfb} ({error}); {remedy}") from None
-        self._functions = {name: module.lookup_function(name) for name in stage.entries}
+    """A stage of a language model."""
+
+    def __init__(self, stage: Stage, program: Program, cache_dtype: str) -> None:
+        self.stage, self.program, self._cache_dtype = stage, program, cache_dtype
 
     def new_caches(self, page_count: int) -> list[Any]:
         """One per device, left as they are found: slots are written before they are read."""
-        element_type, carrier = _TYPES[self._cache_dtype]
+        element_type, carrier = TYPES[self._cache_dtype]
         caches = []
-        for record, device in zip(self.stage.devices, self._devices, strict=True):
-            size = page_count * record.page_elements * np.dtype(carrier).itemsize
-            buffer = device.allocator.allocate_buffer(**_MEMORY, allocation_size=size)
-            caches.append(
-                rt.HalBufferView(buffer, [page_count, record.page_elements], element_type)
-            )
+        with self.program.in_use("allocate the cache of"):
+            for record, device in zip(self.stage.devices, self.program.devices, strict=True):
+                shape = [page_count, record.page_elements]
+                size = page_count * record.page_elements * np.dtype(carrier).itemsize
+                buffer = device.allocator.allocate_buffer(**ON_DEVICE, allocation_size=size)
+                caches.append(rt.HalBufferView(buffer, shape, element_type))
         return caches
 
-    def run(self, call: Call, first: Array, caches: Sequence[Any]) -> list[Array]:
-        """`first` is the tokens, or what the stage before this one returned."""
-        signature = self.stage.entries[call.entry]
-        first_port, *batch_ports = signature.arguments[: -len(caches)]
-        arguments = rt.VmVariantList(len(signature.arguments))
-        arguments.push_ref(self._upload(first, first_port))
-        for port in batch_ports:
-            arguments.push_ref(self._upload(getattr(call, port.name), port))
-        for cache in caches:
-            arguments.push_ref(cache)
-        results = rt.VmVariantList(len(signature.results))
-        with self._lock:
-            self._context.invoke(self._functions[call.entry], arguments, results)
-        return [
-            self._download(results.get_as_object(index, rt.HalBufferView), port)
-            for index, port in enumerate(signature.results)
-        ]
+    def run(
+        self, call: Call, first: Array, caches: Sequence[Any], *, best_only: bool = False
+    ) -> list[Array]:
+        """`first` is the tokens, or what the stage before this one returned.
 
-    def _upload(self, array: Array, port: Port) -> Any:
-        device = self._devices[0]
-        return device.allocator.allocate_buffer_copy(
-            **_MEMORY, device=device, buffer=array, element_type=_TYPES[port.dtype][0]
-        )
+        With `best_only`, a module that can pick the best logit returns just that and its index.
+        """
+        entries, program, transfers = self.stage.entries, self.program, self.program.transfers[0]
+        ports = entries[call.entry].arguments[: -len(caches)]
+        last = final_entry(self.stage, call, best_only)
+        arrays = [first, *(getattr(call, port.name) for port in ports[1:])]
+        with program.in_use():
+            views = program.invoke(call.entry, [*transfers.upload(arrays, _dtypes(ports)), *caches])
+            if last != call.entry:
+                views = program.invoke(last, views)
+            return transfers.download(views, _dtypes(entries[last].results))
 
-    def _download(self, view: Any, port: Port) -> Array:
-        """By hand, as `DeviceArray.to_host` knows no bfloat16, and fails on Vulkan's alignment."""
-        buffer, device = view.get_buffer(), self._devices[0]
-        if not buffer.allowed_usage() & int(rt.BufferUsage.MAPPING_SCOPED):
-            staging = device.allocator.allocate_buffer(
-                **_STAGING, allocation_size=buffer.byte_length()
-            )
-            semaphore = device.create_semaphore(0)
-            device.queue_copy(
-                buffer, staging, *(rt.HalFence.create_at(semaphore, n) for n in (0, 1))
-            )
-            semaphore.wait(1)
-            buffer = staging
-        return buffer.map().asarray(view.shape, np.dtype(_TYPES[port.dtype][1])).copy()
+
+def final_entry(stage: Stage, call: Call, best_only: bool) -> str:
+    """The one whose results a call returns."""
+    greedy = f"greedy_bs{len(call.tokens)}"
+    return greedy if best_only and greedy in stage.entries else call.entry
+
+
+def load_archive(path: Path) -> Any:
+    index = rt.ParameterIndex()
+    index.load(str(path))
+    return index
 
 
 def empty_array(port: Port, length: int) -> Array:
     """Room for a tensor whose only free size is the number of tokens in a row."""
     shape = [length if isinstance(size, str) else size for size in port.shape]
-    return np.empty(shape, _TYPES[port.dtype][1])
+    return np.empty(shape, TYPES[port.dtype][1])
+
+
+def _dtypes(ports: Sequence[Port]) -> list[str]:
+    return [port.dtype for port in ports]

@@ -38,6 +38,8 @@ def validate_bundle(
     scenario, findings = plan(limits_of(manifest), prompt), Findings()
     with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
         outcomes, caveats = run_compiled(bundle, scenario, placement, Path(scratch))
+        for outcome in outcomes:
+            findings.add_strays(outcome.strays, outcome.call.entry)
         operands = parse_dtype(manifest.activation_dtype if manifest.gpu_driver else "float32")
         comparisons = [
             LocalComparison(findings, each.probe, each.call.entry, batch_of(each.call), operands)
@@ -82,6 +84,10 @@ def _compare_with_probe(outcome: Outcome, comparison: LocalComparison) -> None:
         comparison.check(END_TO_END, f"logits {name}", results[0], expected)
         if len(results) > 1:
             comparison.check(END_TO_END, f"logits {name}", _pick(logits, results), expected)
+    if outcome.best is not None:
+        largest = outcome.shipped[0].amax(-1, keepdim=True)
+        for got in (outcome.best[0], _pick(outcome.shipped[0], outcome.best)):
+            comparison.check(END_TO_END, "greedy token", got, largest)
 
 
 def _compare_with_eager(

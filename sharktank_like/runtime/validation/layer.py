@@ -11,23 +11,24 @@ import torch
 from sharktank_like.export.compiler import compile_file
 from sharktank_like.export.entries import Entry
 from sharktank_like.export.manifest import CachePiece, Extent, Port
-from sharktank_like.export.module import Module, Tapped, report_kernels
+from sharktank_like.export.module import Module, Tapped, kernel_sources, report_kernels
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.export.paged_llm import batch_from
-from sharktank_like.export.targets import resolve_target
+from sharktank_like.export.targets import choose_target, resolve_target
 from sharktank_like.models.cache import cache_code_type
 from sharktank_like.models.nodes import checked, notice_idle_quantizers
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.runtime.calls import allocate_pages
 from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.session import Program, load_archive
 from sharktank_like.runtime.validation.local import LocalComparison
 from sharktank_like.runtime.validation.observation import Observation
-from sharktank_like.runtime.validation.outcomes import not_tested
 from sharktank_like.runtime.validation.report import Findings, Report
-from sharktank_like.runtime.validation.run_module import ModuleRunner
+from sharktank_like.runtime.validation.run_module import ModuleRunner, ProgramRunner
+from sharktank_like.runtime.validation.stand_ins import StandIn
 from sharktank_like.runtime.validation.tolerances import unwritten_cache
-from sharktank_like.support.errors import InputError
+from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.files import PathLike
 from sharktank_like.support.flags import float_type_name
 from sharktank_like.support.outputs import replacing
@@ -46,10 +47,11 @@ def validate_layer(
     *,
     target: str = "cpu",
     output: PathLike | None = None,
+    gpu_kernels: str | None = None,
 ) -> Report:
     """Compares `layer(x, theta, step)`, compiled for this CPU, with eager torch.
 
-    With another `target`, it is that target's MLIR that runs on this CPU. `output` is a folder that
+    With another `target`, it is that target's kernels that run on this CPU. `output` is a folder that
     gets `layer.mlir`, `layer.irpa`, and `layer.vmfb` for the target.
     """
     float_type_name("activation_dtype", x.dtype)
@@ -57,7 +59,7 @@ def validate_layer(
         nodes = layer.nodes(x.shape[-1])
         theta = checked(theta, nodes)
         notice_idle_quantizers(theta, nodes)
-    is_gpu = resolve_target(target).backend == "gpu"
+    is_gpu = resolve_target(target).backend != "cpu"
     stride = ExportOptions().block_seq_stride
     geometry = layer.page_geometry(1, stride) if hasattr(layer, "page_geometry") else None
     arguments = (
@@ -67,10 +69,12 @@ def validate_layer(
     )
 
     with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
-        observation = run_layer(
-            layer, theta, arguments, geometry, Path(output or scratch), Path(scratch), target
+        folders = Path(output or scratch), Path(scratch)
+        observation, stand_in = _run(
+            layer, theta, arguments, geometry, *folders, target, gpu_kernels
         )
         findings = Findings()
+        findings.add_strays(stand_in.take_strays(), _ENTRY)
         step = _step(arguments, geometry)
         comparison = LocalComparison(
             findings, observation, _ENTRY, step.batch, x.dtype if is_gpu else torch.float32
@@ -80,7 +84,7 @@ def validate_layer(
             tap(_RESULT, layer(x, theta, replace(step, tap=tap)))
         if step.cache is not None:
             comparison.check_cache(_ENTRY, 0, step.cache)
-    return findings.report(*([] if target == "cpu" else [not_tested(f"it is {target}")]))
+    return findings.report(*([] if target == "cpu" else [stand_in.caveat(f"it is {target}")]))
 
 
 def run_layer(
@@ -91,12 +95,32 @@ def run_layer(
     folder: Path,
     scratch: Path,
     target: str = "cpu",
+    gpu_kernels: str | None = None,
 ) -> Observation:
+    """The compiled half of `validate_layer`, on any arguments."""
+    observation, stand_in = _run(
+        layer, theta, arguments, geometry, folder, scratch, target, gpu_kernels
+    )
+    raise_problems("a kernel strays", stand_in.take_strays())
+    return observation
+
+
+def _run(
+    layer: Layer,
+    theta: Theta,
+    arguments: dict[str, torch.Tensor],
+    geometry: PageGeometry | None,
+    folder: Path,
+    scratch: Path,
+    target: str,
+    gpu_kernels: str | None,
+) -> tuple[Observation, StandIn]:
     def body(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Any]:
         step = replace(_step(given, geometry), tap=step.tap)
         return [step.tap(_RESULT, layer(given["x"], theta, step))]
 
-    module = Module(resolve_target(target), [theta], [_SCOPE], ExportOptions().block_seq_stride)
+    chosen = choose_target(target, gpu_kernels)
+    module = Module(chosen, [theta], [_SCOPE], ExportOptions().block_seq_stride)
     entry = Entry(_ENTRY, module.library, is_probe=True)
     inputs = {
         name: entry.argument(
@@ -113,18 +137,25 @@ def run_layer(
     report_kernels([module])
 
     mlir, parameters, vmfb = (folder / f"layer.{suffix}" for suffix in ("mlir", "irpa", "vmfb"))
-    module.write_mlir(mlir)
+    module.write_mlir(mlir, for_stand_ins=folder == scratch)
     module.write_parameters(0, parameters)
     if folder != scratch or target == "cpu":
         with replacing(vmfb) as temporary:
-            compile_file(mlir, temporary, resolve_target(target).flags)
+            compile_file(mlir, temporary, chosen.flags)
+    stand_in = StandIn(kernel_sources([module]))
     if target != "cpu":
         vmfb = scratch / "stand-in.vmfb"
-        compile_file(mlir, vmfb, resolve_target("cpu").flags)
+        stand_in.compile(mlir, vmfb)
     probe, observation = module.probes[_ENTRY], Observation()
-    runner = ModuleRunner(vmfb, {_SCOPE: parameters}, Placement().on_cpu(1), scratch)
-    observation.add(probe, runner.run(_ENTRY, probe.signature, arguments), caches)
-    return observation
+    devices = stand_in.placement(Placement()).on_cpu(1)
+    runner = (
+        ProgramRunner(Program(vmfb, {_SCOPE: load_archive(parameters)}, devices), {})
+        if stand_in.interprets
+        else ModuleRunner(vmfb, {_SCOPE: parameters}, devices, scratch)
+    )
+    with stand_in.serving():
+        observation.add(probe, runner.run(_ENTRY, probe.signature, arguments), caches)
+    return observation, stand_in
 
 
 def _empty_sequences(

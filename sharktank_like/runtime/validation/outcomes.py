@@ -5,18 +5,21 @@ from pathlib import Path
 
 import torch
 
-from sharktank_like.export.bundle import Bundle
-from sharktank_like.export.compiler import compile_file
+from sharktank_like.export.bundle import KERNELS, Bundle
 from sharktank_like.export.manifest import Probe, Stage
-from sharktank_like.export.targets import for_devices, resolve_target
+from sharktank_like.ops.triton.specialization import KernelSources
 from sharktank_like.runtime.calls import Call
 from sharktank_like.runtime.compiled import CompiledEngine
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.eager import batch_of
+from sharktank_like.runtime.session import final_entry
 from sharktank_like.runtime.validation.observation import Observation
-from sharktank_like.runtime.validation.run_module import ModuleRunner
+from sharktank_like.runtime.validation.run_module import ModuleRunner, ProgramRunner
 from sharktank_like.runtime.validation.scenario import Scenario
+from sharktank_like.runtime.validation.stand_ins import StandIn
 from sharktank_like.runtime.validation.tolerances import unwritten_cache
+from sharktank_like.support import records
+from sharktank_like.support.files import read_json
 from sharktank_like.support.reporting import track
 from sharktank_like.types.dtypes import parse_dtype
 
@@ -31,13 +34,17 @@ class Outcome:
     in_process: list[torch.Tensor]
     """From the shipped entries on caches that they update themselves, which `iree-run-module`
     cannot show."""
+    best: list[torch.Tensor] | None
+    """What the greedy entry, if there is one, makes of the shipped logits."""
+    strays: list[str]
+    """Where an interpreted kernel reached outside a tensor."""
 
 
 @dataclass
 class _StageRun:
     stage: Stage
     probes: dict[str, Probe]
-    runner: ModuleRunner
+    runner: ModuleRunner | ProgramRunner
     caches: dict[str, torch.Tensor]
 
     def call(
@@ -52,47 +59,66 @@ class _StageRun:
         self.caches = {name: observed[name].load() for name in self.caches}
         return observed[signature.results[0].name].load(), [r.load() for r in results.values()]
 
+    def best_of(self, call: Call, logits: torch.Tensor) -> list[torch.Tensor] | None:
+        entry = final_entry(self.stage, call, best_only=call.kind != "score")
+        if entry == call.entry:
+            return None
+        results = self.runner.run(entry, self.stage.entries[entry], {"logits": logits})
+        return [result.load() for result in results.values()]
+
 
 def run_compiled(
     bundle: Bundle, scenario: Scenario, placement: Placement, scratch: Path
 ) -> tuple[list[Outcome], list[str]]:
     """Returns the outcomes, and any caveat about what was really run."""
-    obstacle = placement.obstacle(bundle.manifest)
+    manifest, obstacle = bundle.manifest, placement.obstacle(bundle.manifest)
     if placement.names_gpu:  # then a stand-in is not what was asked for
         placement.require_fit(bundle)
-    stand_ins = _compile_stand_ins(bundle, scratch) if obstacle else None
-    engine = CompiledEngine(bundle, placement, stand_ins=stand_ins, any_weights=True)
-    caveats = [not_tested(obstacle)] if obstacle else []
-    if bundle.manifest.gpu_driver and not obstacle:
+    stand_in = StandIn(_kernel_sources(bundle) if obstacle else None)
+    for stage in manifest.stages if obstacle else ():
+        stand_in.compile(bundle.folder / stage.mlir, scratch / stage.vmfb, len(stage.devices))
+    stand_ins = scratch if obstacle else None
+    engine = CompiledEngine(
+        bundle, stand_in.placement(placement), None, stand_ins, any_weights=True
+    )
+    caveats = [stand_in.caveat(obstacle)] if obstacle else []
+    if manifest.gpu_driver and not obstacle:
         caveats = [f"It ran on {engine.devices[0].describe()}."]
-    own_caches = engine.new_cache(scenario.page_count)
-    probes, dtype, runs = bundle.probes(), parse_dtype(bundle.manifest.kv_cache_dtype), []
-    for stage, devices in zip(bundle.manifest.stages, engine.devices, strict=True):
-        archives = {device.scope: bundle.folder / device.archive for device in stage.devices}
+
+    probes, dtype, runs = bundle.probes(), parse_dtype(manifest.kv_cache_dtype), []
+    is_in_process = stand_in.interprets or engine.devices[0].spans_cuda_gpus
+    for stage, devices, session in zip(
+        manifest.stages, engine.devices, engine.sessions, strict=True
+    ):
         caches = {
             device.cache.name: unwritten_cache((scenario.page_count, device.page_elements), dtype)
             for device in stage.devices
         }
-        runner = ModuleRunner((stand_ins or bundle.folder) / stage.vmfb, archives, devices, scratch)
+        archives = {device.scope: bundle.folder / device.archive for device in stage.devices}
+        runner = (
+            ProgramRunner(session.program, {name: rank for rank, name in enumerate(caches)})
+            if is_in_process
+            else ModuleRunner((stand_ins or bundle.folder) / stage.vmfb, archives, devices, scratch)
+        )
         runs.append(_StageRun(stage, probes[stage.mlir], runner, caches))
 
-    outcomes = []
-    for call in track(scenario.calls, "Running iree-run-module"):
+    outcomes, own_caches = [], engine.new_cache(scenario.page_count)
+    for call in track(
+        scenario.calls, "Running " + ("the module" if is_in_process else "iree-run-module")
+    ):
         observation, probed = Observation(), torch.from_numpy(call.tokens)
         shipped = [probed]
-        for run in runs:
-            probed, shipped = run.call(call, probed, shipped[0], observation)
-        in_process = [torch.from_numpy(r) for r in engine.run(call, own_caches) if r is not None]
-        outcomes.append(Outcome(call, observation, shipped, in_process))
+        with stand_in.serving():
+            for run in runs:
+                probed, shipped = run.call(call, probed, shipped[0], observation)
+            own = [torch.from_numpy(r) for r in engine.run(call, own_caches) if r is not None]
+            best = runs[-1].best_of(call, shipped[0])
+        outcomes.append(Outcome(call, observation, shipped, own, best, stand_in.take_strays()))
     return outcomes, caveats
 
 
-def not_tested(reason: str) -> str:
-    return f"The device itself was NOT tested: {reason}. The same MLIR ran, compiled for this CPU."
-
-
-def _compile_stand_ins(bundle: Bundle, scratch: Path) -> Path:
-    for stage in bundle.manifest.stages:
-        flags = for_devices(resolve_target("cpu").flags, len(stage.devices))
-        compile_file(bundle.folder / stage.mlir, scratch / stage.vmfb, flags)
-    return scratch
+def _kernel_sources(bundle: Bundle) -> KernelSources | None:
+    if not bundle.manifest.triton_kernels:
+        return None
+    path = bundle.folder / KERNELS
+    return records.from_json(KernelSources, read_json(path), str(path))

@@ -2,9 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
+
+from sharktank_like.runtime.validation.tolerances import F32_TOLERANCE
 
 END_TO_END = "end to end"
 _MOST_FAILED_ROWS = 12
@@ -13,7 +15,7 @@ _MOST_FAILED_ROWS = 12
 @dataclass(frozen=True)
 class Check:
     stage: str
-    """`embedding`, `blk.N`, `head` or `end to end`."""
+    """`embedding`, `blk.N`, `head`, `end to end` or `memory`."""
     result: str
     entry: str
     error: float
@@ -112,6 +114,11 @@ class Findings:
         by_entry = self._worst.setdefault((check.stage, check.result), {})
         if check.entry not in by_entry or check.error > by_entry[check.entry].error:
             by_entry[check.entry] = check
+
+    def add_strays(self, strays: Sequence[str], entry: str) -> None:
+        """Accesses outside a tensor, of which none is tolerable."""
+        for stray in strays:
+            self.add(Check("memory", stray, entry, math.inf, F32_TOLERANCE))
 
     def report(self, *caveats: str) -> Report:
         return Report(tuple(c for checks in self._worst.values() for c in checks.values()), caveats)

@@ -1,4 +1,4 @@
-"""Calls an entry through `iree-run-module`, with raw files, which carry every element type."""
+"""Calls an entry through `iree-run-module`, or where that cannot run it, in this process."""
 
 import subprocess
 import tempfile
@@ -10,7 +10,10 @@ import torch
 
 from sharktank_like.export.manifest import Port, Signature
 from sharktank_like.export.views import ABI_TYPES
-from sharktank_like.runtime.devices import Devices, runtime_tool
+from sharktank_like.runtime.devices import runtime_tool
+from sharktank_like.runtime.drivers import Devices
+from sharktank_like.runtime.session import Program
+from sharktank_like.runtime.transfers import TYPES, Transfers
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
@@ -19,6 +22,8 @@ from sharktank_like.types.planes import Plane, raw_bytes
 
 @dataclass(frozen=True)
 class ModuleRunner:
+    """With raw files, which carry every element type."""
+
     vmfb: Path
     archives: Mapping[str, Path]
     """By scope: one per device."""
@@ -46,13 +51,47 @@ class ModuleRunner:
             command.append(f"--input={tensor_type}=@{port.name}.bin")
         command += [f"--output=@{number}.bin" for number in range(len(signature.results))]
 
-        run = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        run = subprocess.run(
+            command,
+            cwd=folder,
+            env=self.devices.environment(folder),
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
         if run.returncode != 0:
             reason = run.stderr.strip()[:600] or f"status {run.returncode}"
             raise InputError(f"iree-run-module could not run {entry} of {self.vmfb}: {reason}")
         return {
             port.name: _result(folder / f"{number}.bin", port, sizes)
             for number, port in enumerate(signature.results)
+        }
+
+
+@dataclass(frozen=True)
+class ProgramRunner:
+    """The same, on a module that is loaded here."""
+
+    program: Program
+    ranks: Mapping[str, int]
+    """By name, of the arguments that are not on the first device."""
+
+    def run(
+        self, entry: str, signature: Signature, arguments: Mapping[str, torch.Tensor]
+    ) -> dict[str, Plane]:
+        views, transfers = [], [Transfers(device) for device in self.program.devices]
+        with self.program.in_use():
+            for port in signature.arguments:
+                tensor = arguments[port.name]
+                array = raw_bytes(tensor).view(TYPES[port.dtype][1]).reshape(tensor.shape)
+                views += transfers[self.ranks.get(port.name, 0)].upload([array], [port.dtype])
+            dtypes = [port.dtype for port in signature.results]
+            arrays = transfers[0].download(self.program.invoke(entry, views), dtypes)
+        return {
+            port.name: Plane.from_bytes(
+                array.reshape(-1).view("uint8"), parse_dtype(port.dtype), array.shape, port.name
+            )
+            for port, array in zip(signature.results, arrays, strict=True)
         }
 
 

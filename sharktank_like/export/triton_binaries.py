@@ -1,0 +1,101 @@
+"""Compiles Triton kernels ahead of time, with no GPU, into objects that IREE links."""
+
+import inspect
+import os
+import re
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+
+from sharktank_like.export.machine_code import read_amd, read_cubin
+from sharktank_like.export.manifest import MachineCode
+from sharktank_like.export.triton_executables import linked_executable
+from sharktank_like.ops.triton.chips import Chip
+from sharktank_like.ops.triton.specialization import KernelSources, Specialization
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.reporting import timed
+
+Kernels = Mapping[str, tuple[Any, Specialization]]
+
+_ALIGNMENT = 16  # IREE aligns every binding to 64 bytes
+_PTX_VERSIONS = {80: 84, 89: 84, 90: 84, 120: 87}
+"""By default it is that of Triton's own ptxas, which only a driver as new would load."""
+
+
+@dataclass(frozen=True)
+class Binary:
+    executable: str
+    """Its MLIR."""
+    machine_code: MachineCode
+
+
+def compile_kernels(kernels: Kernels, chip: Chip) -> dict[str, Binary]:
+    def work(name: str) -> Binary:
+        return _compile(name, *kernels[name], chip)
+
+    with timed(f"Compiling {len(kernels)} Triton kernels"), triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True  # it would name this machine's folders
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            return dict(zip(kernels, pool.map(work, kernels), strict=True))
+
+
+def sources_of(kernels: Kernels) -> KernelSources:
+    """With a copy of the source, as a later release's would not be the kernels that shipped."""
+    functions: dict[str, str] = {}
+    _collect((program for program, _ in kernels.values()), functions)
+    text = "\n\n".join(["import triton\nimport triton.language as tl\n", *functions.values()])
+    return KernelSources(text, {name: kernel for name, (_, kernel) in kernels.items()})
+
+
+def _collect(programs: Iterable[Any], found: dict[str, str]) -> None:
+    for program in programs:
+        if isinstance(program, triton.JITFunction) and program.__name__ not in found:
+            function = program.fn
+            found[program.__name__] = inspect.getsource(function)
+            _collect(map(function.__globals__.get, function.__code__.co_names), found)
+
+
+def _compile(name: str, program: Any, kernel: Specialization, chip: Chip) -> Binary:
+    types = {pointer.name: f"*{pointer.type}" for pointer in kernel.pointers}
+    types |= dict.fromkeys(kernel.scalars, "i32")
+    signature = {argument: types.get(argument, "constexpr") for argument in program.arg_names}
+    aligned = {
+        (program.arg_names.index(pointer.name),): [["tt.divisibility", _ALIGNMENT]]
+        for pointer in kernel.pointers
+    }
+    source = ASTSource(program, signature, kernel.constants, aligned)
+    target = GPUTarget(chip.driver, chip.architecture, chip.lanes)
+    options: dict[str, Any] = {"num_warps": kernel.warps, "enable_fp_fusion": True}
+    if isinstance(chip.architecture, int):
+        options["ptx_version"] = _PTX_VERSIONS[chip.architecture]
+    for stages in range(kernel.stages, 0, -1):
+        compiled = triton.compile(source, target, options | {"num_stages": stages})
+        if (shared := compiled.metadata.shared) <= chip.shared_bytes:
+            break
+    else:
+        raise InputError(
+            f"the kernel {name} needs {shared} bytes of shared memory, and the chip has "
+            f"{chip.shared_bytes}; export with --gpu-kernels portable"
+        )
+    scratch = (getattr(compiled.metadata, f"{s}_scratch_size", 0) for s in ("global", "profile"))
+    if any(scratch):
+        raise InputError(f"the kernel {name} needs Triton's scratch memory, which IREE cannot pass")
+
+    threads = kernel.warps * chip.lanes
+    if chip.driver == "cuda":
+        code = compiled.asm["ptx"].replace(kernel.function, name).encode()
+        executable = linked_executable(name, kernel, chip.driver, code, threads, shared)
+        return Binary(executable, read_cubin(compiled.asm["cubin"])[kernel.function])
+    # IREE's HIP driver launches with no dynamic shared memory, so the object asks for it itself.
+    text = compiled.asm["amdgcn"].replace(kernel.function, name)
+    text = re.sub(r"(group_segment_fixed_size:?) +0\b", rf"\1 {shared}", text)
+    backend = make_backend(target)
+    code = backend.make_hsaco(text, {}, backend.parse_options(options))
+    return Binary(
+        linked_executable(name, kernel, chip.driver, code, threads, 0), read_amd(text)[name]
+    )
