@@ -26,6 +26,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
+from sharktank_like.ops.triton.replay import Path, Recorder
 from sharktank_like.ops.triton.specialization import KernelSources, Pointer
 
 _NARROW_FLOATS = {
@@ -35,6 +36,8 @@ _NARROW_FLOATS = {
 }
 _UNWRITTEN = 0xFF  # NaN in every float type, so that a launch which leaves a gap shows
 _BUILDER = interpreter.interpreter_builder
+_numpy_type = functools.cache(interpreter._get_np_dtype)
+_RECORDER = Recorder(_BUILDER)
 _ONE_AT_A_TIME = threading.RLock()
 
 
@@ -68,11 +71,13 @@ class Interpreter:
                 ctypes.memset(address, _UNWRITTEN, size)
             arguments[pointer.name] = _pointer_to(pointer, address, size)
         function = _interpreted(self._functions[kernel.function].fn)
+        handles = [value.handle for value in arguments.values() if isinstance(value, tl.tensor)]
+        program, paths = functools.partial(function, **arguments), list[Path]()
         _BUILDER.set_grid_dim(*grid)
         with np.errstate(all="ignore"):
             for index in itertools.product(*map(range, grid)):
                 _BUILDER.set_grid_idx(*index)
-                function(**arguments)
+                _RECORDER.run(program, handles, paths)
 
 
 @contextmanager
@@ -88,6 +93,7 @@ def running() -> Iterator[None]:
         stack.enter_context(mock.patch.object(JITFunction, "__call__", call))
         options = replace(_BUILDER.options, sanitize_overflow=False)
         stack.enter_context(mock.patch.multiple(_BUILDER, options=options, **_REPLACEMENTS))
+        stack.enter_context(_RECORDER.installed())
         yield
 
 
@@ -110,7 +116,7 @@ class _Memory:
 
 def _pointer_to(pointer: Pointer, address: int, size: int) -> Any:
     kind = tl.pointer_type(tl.str_to_ty(pointer.type, None))
-    kind.memory = _Memory(pointer, address, size, interpreter._get_np_dtype(kind.element_ty))
+    kind.memory = _Memory(pointer, address, size, _numpy_type(kind.element_ty))
     return tl.tensor(TensorHandle(np.zeros(1, np.int64), kind), kind)
 
 
@@ -129,6 +135,8 @@ def _add_pointer(pointer: Any, offset: Any) -> Any:
 
 def _load(pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
     memory, index = pointers.dtype.memory, pointers.data
+    if memory.is_writable:  # programs run in no order, and `replay` counts on this
+        raise StrayAccessError(f"reads its output {memory.name}")
     live = None if mask is None or _distinct(mask.data).all() else mask.data
     if live is None:
         memory.check(index, "reads")
@@ -168,7 +176,7 @@ def _numbers(handle: Any, dtype: Any) -> NDArray[Any]:
 
 def _cast(source: Any, target: Any, *_: Any) -> Any:
     element = target.scalar
-    carrier = interpreter._get_np_dtype(element)
+    carrier = _numpy_type(element)
     return TensorHandle(
         _numbers(source, _NARROW_FLOATS.get(element.name, carrier)).view(carrier), element
     )

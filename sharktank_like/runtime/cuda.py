@@ -24,6 +24,7 @@ IREE_NAME = "libcuda.so"
 
 _API_VERSION = 11030  # IREE's
 _PEER_ACCESS_ALREADY_ENABLED = 704
+_ATTACH_GLOBAL = 1
 _NEED_CONTEXT = {
     b"cuFuncSetAttribute",
     b"cuMemAlloc",
@@ -89,7 +90,8 @@ class Library:
             )
         return driver
 
-    def enable_peer_access(self, numbers: Sequence[int]) -> None:
+    def enable_peer_access(self, numbers: Sequence[int]) -> bool:
+        """IREE's kernels read what another GPU sent where it lies. Tells whether all of them can."""
         apart = set()
         for one, other in itertools.permutations(set(numbers), 2):
             is_able = ctypes.c_int()
@@ -106,6 +108,16 @@ class Library:
                 f"GPUs {', '.join(sorted(apart))} have no peer access, so what they exchange "
                 "goes through host memory, which is slower"
             )
+        return not apart
+
+    @contextmanager
+    def managed_memory(self) -> Iterator[None]:
+        """What bound drivers allocate meanwhile moves to whichever GPU touches it."""
+        self._binding.is_managed = True
+        try:
+            yield
+        finally:
+            del self._binding.is_managed
 
     def _device(self, number: int) -> ctypes.c_int:
         device = ctypes.c_int()
@@ -132,15 +144,62 @@ class Library:
     def _find_for_iree(self, name: bytes, found: Any, version: int, flags: int) -> int:
         status: int = self._find(name, found, version, flags)
         number = getattr(self._binding, "number", None)
-        if status == 0 and number is not None and name in _NEED_CONTEXT:
-            self._callbacks.append(_Function(self._in_context(number, _Function(found[0]))))
+        if name == b"cuGetProcAddress":  # IREE goes on with the one that it is told of
+            found[0] = _address_of(self._callbacks[0])
+        elif status == 0 and number is not None and name in _NEED_CONTEXT:
+            function = _Function(found[0])
+            function = self._maybe_managed(function) if name == b"cuMemAlloc" else function
+            self._callbacks.append(_Function(self._in_context(number, function)))
             found[0] = _address_of(self._callbacks[-1])
         return status
+
+    def _maybe_managed(self, allocate: Any) -> Any:
+        managed = ctypes.cast(self._function("cuMemAllocManaged"), _Function)
+
+        def choose(address: int, size: int, *_: int) -> int:
+            chosen = managed if hasattr(self._binding, "is_managed") else allocate
+            return chosen(address, size, _ATTACH_GLOBAL, 0, 0)
+
+        return choose
 
     def _in_context(self, number: int, function: Any) -> Callable[..., int]:
         """It runs inside `current`, which restores the context. An exception could not pass IREE."""
         context, switch = self.context_of(number), self._function("cuCtxSetCurrent")
         return lambda *arguments: switch(context) or function(*arguments)
+
+
+class Waker:
+    """Work that waits for another GPU is looked at again only when its own GPU signals something.
+
+    A call would hang on that, so while one runs, a thread keeps signalling on each device.
+    """
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        self._semaphores = [device.create_semaphore(0) for device in devices]
+        self._calls, self._changed = 0, threading.Condition()
+        threading.Thread(target=self._signal, daemon=True).start()
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        self._count(1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._changed:
+            self._calls += change
+            self._changed.notify()
+
+    def _signal(self) -> None:
+        give_way = ctypes.CDLL(None).sched_yield  # lets go of the GIL, far sooner than a sleep
+        for value in itertools.count(1):
+            with self._changed:
+                self._changed.wait_for(lambda: self._calls)
+            for semaphore in self._semaphores:
+                semaphore.signal(value)
+            give_way()
 
 
 @functools.cache

@@ -3,15 +3,14 @@
 import ctypes
 import functools
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sharktank_like.runtime import cuda
 from sharktank_like.runtime.gpu_libraries import cuda_path, hip_flags
-from sharktank_like.support.errors import InputError
 
 CPU_DRIVERS = ("local-task", "local-sync")
 
@@ -70,18 +69,36 @@ class Devices:
         return f"--task_topology_group_count={self.threads or 0}"
 
 
-@dataclass(frozen=True)
 class OpenDevices:
-    chosen: Devices
-    devices: Sequence[Any]
+    def __init__(self, chosen: Devices) -> None:
+        self._chosen, self._are_peers = chosen, True
+        create = functools.partial(_create_driver, chosen.driver)  # get_driver keeps old threads
+        self._drivers = [create()] * len(chosen.numbers)
+        found = self._drivers[0].query_available_devices()
+        options = {"allocators": [_KEPT_MEMORY]} if chosen.is_remote else {}
+        with self.current():
+            if chosen.spans_cuda_gpus:
+                self._drivers = [cuda.library().bound_driver(n, create) for n in chosen.numbers]
+                self._are_peers = cuda.library().enable_peer_access(chosen.numbers)
+            pairs = zip(self._drivers, chosen.numbers, strict=True)
+            self.devices = [driver.create_device(found[n], **options) for driver, n in pairs]
+        self._waker = cuda.Waker(self.devices) if chosen.spans_cuda_gpus else None
 
     def current(self) -> AbstractContextManager[None]:
-        if self.chosen.driver != "cuda":
+        """Goes around all work with the devices."""
+        if self._chosen.driver != "cuda":
             return nullcontext()
-        return cuda.library().current(self.chosen.numbers[0])
+        return cuda.library().current(self._chosen.numbers[0])
 
-    def kept_moving(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Goes around the call of an entry."""
+        with ExitStack() as stack:
+            if self._waker is not None:
+                stack.enter_context(self._waker.awake())
+            if not self._are_peers:
+                stack.enter_context(cuda.library().managed_memory())
+            yield
 
 
 @functools.cache
@@ -90,21 +107,8 @@ def open_devices(chosen: Devices) -> OpenDevices:
     from iree.runtime import _binding
 
     _binding.parse_flags(chosen.threads_flag)
-    create = functools.partial(_create_driver, chosen.driver)  # get_driver would keep old threads
-    options = {"allocators": [_KEPT_MEMORY]} if chosen.is_remote else {}
-    opened = OpenDevices(chosen, devices := list[Any]())
-    try:
-        drivers = [create()] * len(chosen.numbers)
-        found = drivers[0].query_available_devices()
-        with opened.current():
-            if chosen.spans_cuda_gpus:
-                drivers = [cuda.library().bound_driver(number, create) for number in chosen.numbers]
-                cuda.library().enable_peer_access(chosen.numbers)
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((drivers, devices)))
-            for driver, number in zip(drivers, chosen.numbers, strict=True):
-                devices.append(driver.create_device(found[number], **options))
-    except (RuntimeError, ValueError) as error:
-        raise InputError(f"a {chosen.driver} device does not open: {error}") from None
+    opened = OpenDevices(chosen)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(opened))
     _binding.disable_leak_checker()
     return opened
 

@@ -51,7 +51,7 @@ class Program:
         arguments, results = rt.VmVariantList(len(views)), rt.VmVariantList(1)
         for view in views:
             arguments.push_ref(view)
-        with self._opened.kept_moving():
+        with self._opened.calling():
             self._context.invoke(self._module.lookup_function(name), arguments, results)
         return [results.get_as_object(number, rt.HalBufferView) for number in range(len(results))]
 

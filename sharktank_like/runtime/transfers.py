@@ -66,7 +66,7 @@ class Transfers:
         for source, target, size in copies:
             commands.copy(source, target, length=size)
         commands.end()
-        self.device.queue_execute([commands], [], [(done, 1)])
+        self.device.queue_execute(commands, [], [(done, 1)])
         done.wait(1)
 
 
