@@ -17,7 +17,7 @@ enum { OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, ILLEGAL_A
 typedef struct { long gpu; char name[120]; } Handle;
 typedef struct { char *start; size_t size; long gpu; } Region;
 
-static __thread long current = -1, stack[16], depth;
+static __thread long current = -1, stack[16], depth;  // a ring, as IREE pushes more than it pops
 static Region regions[MOST_REGIONS];
 static int region_count;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -99,8 +99,8 @@ int cuDeviceCanAccessPeer(int *can, int gpu, int peer) { return *can = !getenv("
 int cuDevicePrimaryCtxRetain(long *context, int gpu) { return *context = gpu + 1, 0; }
 int cuCtxSetCurrent(long context) { return current = context - 1, 0; }
 int cuCtxGetCurrent(long *context) { return *context = current + 1, 0; }
-int cuCtxPushCurrent(long context) { return stack[depth++] = current, cuCtxSetCurrent(context); }
-int cuCtxPopCurrent(long *context) { return current = stack[--depth], 0; }
+int cuCtxPushCurrent(long context) { return stack[depth++ % 16] = current, cuCtxSetCurrent(context); }
+int cuCtxPopCurrent(long *context) { return current = stack[--depth % 16], 0; }
 int cuCtxEnablePeerAccess(long peer, unsigned flags) {
   REQUIRE(current >= 0 && !getenv("MOCK_NO_PEERS"), INVALID_CONTEXT);
   return are_peers[current][peer - 1] = 1, LOG("peer %ld", peer - 1), 0;

@@ -16,7 +16,11 @@ NAMES = {"cuda": "libcuda.so.1", "hip": "libamdhip64.so.7"}
 HOST, MANAGED = -1, -2
 
 _Hook = ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.c_char_p, ctypes.c_long, *[ctypes.c_uint] * 5, ctypes.POINTER(ctypes.c_void_p)
+    ctypes.c_int,
+    ctypes.c_char_p,
+    ctypes.c_long,
+    *[ctypes.c_uint] * 5,
+    ctypes.POINTER(ctypes.c_void_p),
 )
 _hooks = []
 
@@ -102,7 +106,11 @@ def interpret(*folders, driver="cuda"):
             place = ctypes.c_long(gpu), ctypes.c_void_p(address)
             assert mock.mock_reaches(*place), f"{name}: GPU {gpu} cannot reach {pointer.name}"
             is_own = mock.mock_owner(place[1]) == gpu
-            assert is_own or pointer.name not in ("cache", "codes") or mock.mock_owner(place[1]) == MANAGED
+            assert (
+                is_own
+                or pointer.name not in ("cache", "codes")
+                or mock.mock_owner(place[1]) == MANAGED
+            )
         with lock, running():
             values = [ctypes.c_int.from_address(arguments[n]).value for n in scalars]
             interpreters[name].launch(name, grid, addresses, values)
@@ -116,4 +124,6 @@ def interpret(*folders, driver="cuda"):
         return 0
 
     _hooks.append(_Hook(launch))
-    ctypes.c_void_p.in_dll(mock, "launch_hook").value = ctypes.cast(_hooks[-1], ctypes.c_void_p).value
+    ctypes.c_void_p.in_dll(mock, "launch_hook").value = ctypes.cast(
+        _hooks[-1], ctypes.c_void_p
+    ).value

@@ -35,14 +35,21 @@ class Path:
         self._numbers: dict[int, int] = {}
 
     def record(
-        self, function: Any, arguments: Sequence[Any], *, varies: bool = False, decides: bool = False
+        self,
+        function: Any,
+        arguments: Sequence[Any],
+        *,
+        varies: bool = False,
+        decides: bool = False,
     ) -> Any:
         result = function(*arguments)
         handles = [(n, id(a)) for n, a in enumerate(arguments) if isinstance(a, TensorHandle)]
         self.is_complete &= all(key in self._known for _, key in handles)
         varying = [(place, self._numbers[key]) for place, key in handles if key in self._numbers]
         if varying or varies:
-            self._steps.append(_Step(function, tuple(arguments), varying, result if decides else None))
+            self._steps.append(
+                _Step(function, tuple(arguments), varying, result if decides else None)
+            )
         for handle in _handles_in(result):
             self.is_complete &= id(handle) not in self._known
             self._known[id(handle)] = handle
@@ -96,7 +103,9 @@ class Recorder:
             return lambda tensor: self._path.record(function, [tensor.handle], decides=True)
 
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(interpreter.interpreter_semantic, "builder", self))
+            stack.enter_context(
+                mock.patch.object(interpreter.interpreter_semantic, "builder", self)
+            )
             branch = {"__index__": deciding(_as_integer), "__bool__": deciding(_is_true)}
             stack.enter_context(mock.patch.multiple(tl.tensor, **branch))
             for kind in (interpreter.ReduceOps, interpreter.ScanOps):
