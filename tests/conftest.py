@@ -54,3 +54,14 @@ def command(capsys):
 def sharded_bundle(llama, tmp_path_factory):
     sizes = {"tensor_parallelism_size": 2, "pipeline_parallelism_size": 2}
     return compiled(llama, tmp_path_factory.mktemp("sharded"), kv_cache_dtype="float32", **sizes)
+
+
+@pytest.fixture(scope="session")
+def one_block(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one_block")
+    return write_llama(folder, torch.bfloat16, tokenizer=True, num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def h100_bundle(one_block, tmp_path_factory):
+    return compiled(one_block, tmp_path_factory.mktemp("h100"), "fp8", target="h100")

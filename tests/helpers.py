@@ -141,7 +141,7 @@ def placed_ir(bundle, function):
     return body.partition("util.return")[0].splitlines()
 
 
-def validate(folder, reference=None, prompt=None):
+def validate(folder, reference=None, prompt=None, placement=None):
     bundle = Bundle(folder)
     model, tokens = find_reference(bundle, reference), choose_prompt(bundle, prompt)
-    return validate_bundle(bundle, model, tokens, Placement())
+    return validate_bundle(bundle, model, tokens, placement or Placement())

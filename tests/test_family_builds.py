@@ -14,7 +14,7 @@ from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture,
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.ops.attention import Temperature
 from tests.families import random_theta, write_with_model
-from tests.helpers import TEXT, compiled, error, random_tokens, reference_logits
+from tests.helpers import TEXT, error, random_tokens, reference_logits
 from tests.test_docs import ROOT
 
 GPT2 = "openai-community/gpt2"
@@ -64,10 +64,13 @@ def test_every_feature_in_fp8_on_two_devices(dataset, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["gfx950", "sm_89"])
-def test_every_feature_compiles_for_a_gpu(dataset, target, tmp_path):
-    bundle = compiled(dataset, tmp_path / "out", "fp8", target=target)
-    assert target.encode() in (bundle / "model.vmfb").read_bytes()
+@pytest.mark.parametrize(
+    ("target", "kernels"),
+    [("gfx942", "triton"), ("sm_90", "triton"), ("gfx950", "portable"), ("sm_89", "portable")],
+)
+def test_every_feature_compiles_for_a_gpu_and_validates(dataset, target, kernels, tmp_path):
+    assert stl.build(dataset, tmp_path / "out", target=target, gpu_kernels=kernels).passed
+    assert target.encode() in (tmp_path / "out/model.vmfb").read_bytes()
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""GPU targets: their machine code is read, and their MLIR runs on this CPU and on Vulkan."""
+"""Whole bundles for GPUs, validated on this CPU and run on Vulkan."""
 
 import json
 import re
@@ -8,51 +8,24 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
 
 import sharktank_like as stl
 from benchmarks import gpu_check
 from sharktank_like.export.bundle import Bundle
-from sharktank_like.export.compiler import compile_bundle
 from sharktank_like.export.machine_code import warn_about
 from sharktank_like.export.manifest import MachineCode
 from sharktank_like.export.targets import GPU_TARGETS, resolve_target
 from sharktank_like.models.decoder import Model
-from sharktank_like.models.layers import Attention
 from sharktank_like.ops.gpu.weights import to_fnuz
-from sharktank_like.runtime.devices import find_gpus
-from tests.helpers import FP8, SMOLLM, TEXT, compiled, exported, slow_but, write_llama
+from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.drivers import find_gpus
+from sharktank_like.support import irpa
+from tests.helpers import FP8, SMOLLM, TEXT, compiled, exported, slow_but, validate
 from tests.test_docs import ROOT
-from tests.test_kernels import every_code, linear, quantize, random_theta
+from tests.test_gpu_machine_code import instructions_of
+from tests.test_kernels import every_code
 
-LLAMA_3_8B_BLOCK = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "dtype": "bfloat16",
-}
-BLOCK_PRODUCTS = ("6144x4096", "4096x4096", "28672x4096", "4096x14336")
-INSTRUCTIONS = {  # for an fp8 dataset
-    "gfx950": r"v_mfma_f32_\w+_f8f6f4",
-    "gfx942": r"v_mfma_f32_\w+_fp8_fp8",
-    "gfx1201": r"v_wmma_f32_\w+_fp8_fp8",
-    "gfx1100": r"v_wmma_f32_\w+_b?f16",
-    "sm_120": r"mma\.sync.*e4m3\.e4m3",
-    "sm_90": r"mma\.sync.*e4m3\.e4m3",
-    "sm_89": r"mma\.sync.*e4m3\.e4m3",
-    "sm_80": r"mma\.sync.*f16",
-}
-
-
-@pytest.fixture(scope="module")
-def one_block(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("one_block")
-    return write_llama(folder, torch.bfloat16, tokenizer=True, num_hidden_layers=1)
+KINDS = ["triton", "portable"]
 
 
 @pytest.fixture
@@ -61,66 +34,36 @@ def vulkan():
         pytest.skip("there is no Vulkan driver; .ci/run shows how to install lavapipe")
 
 
-def machine_code_at_8b(command, folder, *flags, compiler_flags=()):
-    (folder / "config.json").write_text(json.dumps(LLAMA_3_8B_BLOCK))
-    exporting = command("export", folder / "config.json", "-o", folder / "out", *flags)
-    assert exporting.status == 0, exporting.err
-    compile_bundle(Bundle(folder / "out"), compiler_flags)
-    return Bundle(folder / "out").manifest.compilation.machine_code, exporting.err
-
-
-def instructions_of(kernels, pattern):
-    found = [
-        " ".join(code.matrix_instructions) for n, code in kernels.items() if re.match(pattern, n)
-    ]
-    assert found, pattern
-    return found
-
-
-@pytest.mark.parametrize("target", slow_but(["gfx950", "sm_89"], INSTRUCTIONS))
-def test_every_product_of_an_8b_block_has_matrix_instructions(target, command, tmp_path):
-    flags = ("--shapes-only", "--scheme=fp8", f"--target={target}")
-    kernels, notices = machine_code_at_8b(command, tmp_path, *flags)
-    for rows in ("L", "16"):
-        for size in BLOCK_PRODUCTS:
-            for found in instructions_of(kernels, rf"linear_\w+_{rows}x{size}"):
-                assert re.search(INSTRUCTIONS[target], found), (rows, size)
-    assert all(instructions_of(kernels, "attention_scores"))
-    assert all(instructions_of(kernels, "attention_values"))
-    unknown = [None] if target.startswith("sm_") and not shutil.which("ptxas") else []
-    assert {n for n, code in kernels.items() if code.spilled_bytes not in (0, *unknown)} == set()
-
-    has_fp8 = "fp8" in GPU_TARGETS[target].features
-    assert ("no fp8 matrix instructions" in notices) != has_fp8
-    (device,) = Bundle(tmp_path / "out").manifest.devices
-    matrices = [t for n, t in device.parameters.items() if n.startswith("blk") and len(t.shape) > 1]
-    assert {t.dtype for t in matrices} == {"float8_e4m3fn" + "uz" * (target == "gfx942")}
-    assert re.search(INSTRUCTIONS[target], command("inspect", tmp_path / "out").out)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("target", GPU_TARGETS)
 def test_an_unquantized_model_compiles(one_block, target, tmp_path):
-    manifest = Bundle(compiled(one_block, tmp_path / "out", target=target)).manifest
+    bundle = compiled(one_block, tmp_path / "out", target=target, gpu_kernels="portable")
+    manifest = Bundle(bundle).manifest
     assert manifest.activation_dtype == ("float16" if target == "vulkan" else "bfloat16")
     assert target == "vulkan" or all(instructions_of(manifest.compilation.machine_code, "linear_b"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx950", "sm_89"])
-def test_two_devices_compile_and_validate(one_block, target, tmp_path):
-    report = stl.build(one_block, tmp_path / "out", target=target, tensor_parallelism_size=2)
+@pytest.mark.parametrize("kernels", KINDS)
+def test_two_devices_compile_and_validate(one_block, target, kernels, tmp_path):
+    options = {"target": target, "gpu_kernels": kernels, "tensor_parallelism_size": 2}
+    report = stl.build(one_block, tmp_path / "out", **options)
     assert report.passed
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["gfx950", "sm_89"])
+@pytest.mark.parametrize(
+    ("target", "kernels"),
+    [("gfx942", "triton"), ("sm_90", "triton"), ("gfx950", "portable"), ("sm_89", "portable")],
+)
 @pytest.mark.parametrize("scheme", ["int8", "smoothquant", "awq+gptq", "fp8-static"])
-def test_other_schemes_compile_and_validate(one_block, scheme, target, tmp_path):
+def test_other_schemes_compile_and_validate(one_block, scheme, target, kernels, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT * 20, encoding="utf-8")
     options = {
         "calibration": tmp_path / "text.txt",
         "quantize_kv": "int8" if "nt" in scheme else "fp8",
+        "gpu_kernels": kernels,
     }
     assert stl.build(one_block, tmp_path / "out", scheme=scheme, target=target, **options).passed
 
@@ -130,7 +73,11 @@ def test_with_no_gpu_build_checks_the_same_mlir_and_says_so(one_block, command, 
     if find_gpus("hip"):
         pytest.skip("this machine has an AMD GPU")
     (tmp_path / "text.txt").write_text(TEXT * 20, encoding="utf-8")
-    cache = ("--quantize-kv=fp8", f"--calibration={tmp_path / 'text.txt'}")
+    cache = (
+        "--gpu-kernels=portable",
+        "--quantize-kv=fp8",
+        f"--calibration={tmp_path / 'text.txt'}",
+    )
     dumps = f"--iree-hal-dump-executable-files-to={tmp_path / 'dumps'}"
     out = tmp_path / "out"
     outcome = command("build", one_block, "-o", out, "--target=MI300X", *cache, "--", dumps)
@@ -147,39 +94,97 @@ def test_with_no_gpu_build_checks_the_same_mlir_and_says_so(one_block, command, 
         assert "there is no hip device" in refusal.err
 
 
-@pytest.mark.parametrize("target", ["gfx950", "gfx942", "sm_80", "vulkan"])
-def test_every_form_of_the_fp8_product_is_exact(target):
-    codes = every_code(FP8)
-    weight = stl.StaticScaledQuantizer(scale=1, dtype=FP8).quantize(codes.float()[:, None])
-    leaves = {"a.weight": weight, "a.q_input": stl.StaticScaledQuantizer(scale=1, dtype=FP8)}
-    x = torch.cat([codes.float(), torch.tensor([464, 465, 1e4, -1e4])])[:, None]
-    report = stl.validate_layer(linear, stl.Theta(leaves), x, target=target)
-    assert max(check.error for check in report.checks) == 0
+def test_validation_interprets_the_kernels_and_says_so(h100_bundle, command):
+    outcome = command("validate", h100_bundle, "--device=cpu", "--tokens=1,2,3")
+    assert outcome.status == 0, outcome.out
+    assert "NOT tested" in outcome.out
+    assert "ran in Triton's interpreter" in outcome.out
+    assert "greedy token" in outcome.out
 
 
-def test_every_tie_rounds_as_in_torch():
-    values = every_code(FP8).float().sort().values
-    x, theta = (
-        (values[1:] + values[:-1])[None] / 2,
-        {"q": stl.StaticScaledQuantizer(scale=1, dtype=FP8)},
+def edit_launches(folder, kernel, edit):
+    lines = (folder / "model.mlir").read_text().split("\n")
+    edited = [edit(line) if f"flow.dispatch @{kernel}" in line else line for line in lines]
+    assert edited != lines
+    (folder / "model.mlir").write_text("\n".join(edited))
+
+
+def swap_operands(first, second):
+    def edit(line):
+        listed = re.search(r"\]\((.*?)\)", line)[1]
+        names = listed.split(", ")
+        names[first], names[second] = names[second], names[first]
+        return line.replace(listed, ", ".join(names))
+
+    return edit
+
+
+def flip_a_weight(folder):
+    entries, data = irpa.read(folder / "parameters.irpa"), (folder / "parameters.irpa").read_bytes()
+    codes = entries["blk.0.ffn_down.weight:float8_e4m3fn"].read()
+    (folder / "parameters.irpa").write_bytes(
+        data.replace(codes.tobytes(), (codes ^ 0x08).tobytes())
     )
-    report = stl.validate_layer(quantize, stl.Theta(theta), x, target="sm_89")
-    assert max(check.error for check in report.checks) == 0
+
+
+def edit_source(folder):
+    text = (folder / "kernels.json").read_text()
+    (folder / "kernels.json").write_text(text.replace("own.to(tl.float32) * cos +", "own * cos -"))
+
+
+FAULTS = {
+    "a weight": (flip_a_weight, "at ffn_down"),
+    "lengths for starts": (
+        lambda folder: edit_launches(folder, "attention", swap_operands(2, 3)),
+        "at attention",
+    ),
+    "a short grid": (
+        lambda folder: edit_launches(
+            folder,
+            "rotary",
+            lambda line: re.sub(r"\[(%\w+), %\w+, (%\w+)\]", r"[\1, \2, \2]", line),
+        ),
+        "at rotary_q",
+    ),
+    "the layer for the table's width": (
+        lambda folder: edit_launches(folder, "attention", swap_operands(6, 8)),
+        r"memory, at attention_\w+ reads outside page_ids",
+    ),
+    "the kernel's source": (edit_source, "at rotary_q"),
+}
+
+
+@pytest.mark.parametrize("fault", slow_but(["a weight", "the layer for the table's width"], FAULTS))
+def test_the_interpreter_catches_planted_faults(h100_bundle, fault, tmp_path):
+    plant, place = FAULTS[fault]
+    plant(shutil.copytree(h100_bundle, tmp_path / "out"))
+    report = validate(tmp_path / "out", placement=Placement("cpu"))
+    assert not report.passed
+    assert re.search(place, report.verdict()), report
+
+
+def test_without_triton_the_portable_kernels_come_with_a_notice(
+    one_block, h100_bundle, command, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    flags = ("-o", tmp_path / "out", "--target=h100", "--scheme=fp8", "--skip-prefill")
+    outcome = command("export", one_block, *flags)
+    assert re.search(r"portable GPU kernels are used.*pip install \".\[gpu\]", outcome.err)
+    assert "no fp8 matrix instructions here" in outcome.err
+    assert not Bundle(tmp_path / "out").manifest.triton_kernels
+    for arguments in (
+        ("export", one_block, *flags, "--gpu-kernels=triton"),
+        ("validate", h100_bundle, "--device=cpu"),
+    ):
+        refusal = command(*arguments)
+        assert refusal.status == 2
+        assert "Triton is not installed" in refusal.err
 
 
 def test_all_254_codes_keep_their_values_in_fnuz():
     codes = every_code(FP8)
     assert len(codes) == 254
     assert (to_fnuz(codes).float() * 2).equal(codes.float())
-
-
-def test_f16_attention_with_large_scores_stays_finite():
-    layer = Attention(1, 1, 64)
-    leaves = random_theta(layer, 8, torch.float16)
-    for name in ("attn_q", "attn_k"):
-        leaves |= {f"{name}.weight": torch.zeros(64, 8), f"{name}.bias": torch.full([64], 40.0)}
-    x = torch.randn(1, 32, 8).half()
-    assert stl.validate_layer(layer, stl.Theta(leaves), x, target="sm_80").passed
 
 
 def test_lost_instructions_and_spills_are_reported(caplog):
@@ -205,6 +210,9 @@ def test_product_names_and_unknown_targets():
         ({"target": "vulkan", "tensor_parallelism_size": 2}, "use a pipeline"),
         ({"target": "vulkan", "activation_dtype": "bf16"}, "no bfloat16"),
         ({"target": "sm_89", "block_seq_stride": 8}, "multiple of 16"),
+        ({"target": "vulkan", "gpu_kernels": "triton"}, "for AMD and NVIDIA"),
+        ({"target": "cpu", "gpu_kernels": "portable"}, "is for a GPU"),
+        ({"target": "sm_89", "gpu_kernels": "fast"}, "triton or portable, not 'fast'"),
     ],
 )
 def test_what_a_gpu_cannot_do_is_refused(one_block, options, message, tmp_path):

@@ -1,6 +1,8 @@
 """Every feature's numbers, on both kinds of GPU kernels: Triton's interpreted, and the portable ones
 compiled for this CPU."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture,
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.models.step import Step
 from sharktank_like.ops.attention import Temperature
+from sharktank_like.ops.gpu.tokenwise import activate
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.ops.triton.chips import CHIPS
 from sharktank_like.runtime.validation.layer import run_layer
@@ -185,8 +188,10 @@ def test_rounded_inputs_of_int8_weights(quantizer, rows):
     assert max(check.error for check in report.checks) < 1e-5, report
 
 
-@pytest.mark.parametrize("kernels", KINDS)
-@pytest.mark.parametrize("target", ["gfx950", "gfx942", "sm_80"])
+@pytest.mark.parametrize(
+    ("target", "kernels"),
+    [*itertools.product(["gfx950", "gfx942", "sm_80"], KINDS), ("vulkan", "portable")],
+)
 def test_every_form_of_the_fp8_product_is_exact(target, kernels):
     codes = every_code(FP8)
     weight = stl.StaticScaledQuantizer(scale=1, dtype=FP8).quantize(codes.float()[:, None])
@@ -287,8 +292,6 @@ def test_a_step_that_a_fused_kernel_passed_can_still_be_read(run):
 
 
 def test_a_users_portable_kernel_runs_among_tritons(monkeypatch):
-    from sharktank_like.ops.gpu.tokenwise import activate
-
     used = []
     monkeypatch.setattr(ops.activate, "kernels", list(ops.activate.kernels))
     ops.activate.kernel("gpu", "mine", priority=1)(lambda *a: used.append(1) or activate(*a))

@@ -60,7 +60,13 @@ def everything(x, theta, step):
 def test_float_products_and_lookups(name, target, rows, caplog):
     torch.manual_seed(0)
     theta = stl.Theta(leaves_in(name) | {"router": torch.randn(3, DEPTH)})
-    report = stl.validate_layer(everything, theta, torch.randn(rows, DEPTH), target=target)
+    report = stl.validate_layer(
+        everything,
+        theta,
+        torch.randn(rows, DEPTH),
+        target=target,
+        gpu_kernels=None if target == "cpu" else "portable",
+    )
     assert report.passed, report
     assert "no kernel reads" not in caplog.text
 

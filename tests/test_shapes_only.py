@@ -9,12 +9,26 @@ from sharktank_like.export.bundle import Bundle
 from tests.helpers import edited_copy, exported
 
 
-@pytest.mark.parametrize("scheme", ["none", "fp8", "int4"])
-def test_a_config_alone_gives_the_same_module_but_for_its_probes(llama, scheme, tmp_path, command):
+@pytest.mark.parametrize(
+    ("scheme", "kernels"),
+    [(scheme, "portable") for scheme in ("none", "fp8", "int4")]
+    + [pytest.param("int4", "triton", marks=pytest.mark.slow)],
+)
+def test_a_config_alone_gives_the_same_module_but_for_its_probes(
+    llama, scheme, kernels, tmp_path, command
+):
     config = shutil.copy(llama / "config.json", tmp_path / "tiny.json")
     flags = (f"--scheme={scheme}", "--target=mi325x", "--tensor-parallelism-size=2", "--json")
+    flags += (f"--gpu-kernels={kernels}",)
     outcome = command("export", config, "-o", tmp_path / "shapes", "--shapes-only", *flags)
-    real = exported(llama, tmp_path / "real", scheme, target="gfx942", tensor_parallelism_size=2)
+    real = exported(
+        llama,
+        tmp_path / "real",
+        scheme,
+        target="gfx942",
+        tensor_parallelism_size=2,
+        gpu_kernels=kernels,
+    )
     ours, whole = (
         (f / "model.mlir").read_text().split("\n\n") for f in (tmp_path / "shapes", real.folder)
     )
@@ -27,7 +41,9 @@ def test_a_config_alone_gives_the_same_module_but_for_its_probes(llama, scheme, 
         size = (real.folder / device.archive).stat().st_size
         assert size - 20_000 < planned["weight_bytes"] < size
         assert planned["cache_bytes_per_token"] == 3 * 2 * 12 * 2
-        assert planned["tokens_that_fit"] == pytest.approx(0.9 * 256 * 2**30 / 144, rel=1e-4)
+        assert planned["scratch_bytes"] == device.scratch_bytes > 0
+        room = 0.9 * 256 * 2**30 - planned["weight_bytes"] - planned["scratch_bytes"]
+        assert planned["tokens_that_fit"] == pytest.approx(room / 144, abs=32)
 
 
 def test_what_needs_weights_is_refused(llama, tmp_path, command):

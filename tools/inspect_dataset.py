@@ -68,8 +68,8 @@ def _describe_bundle(bundle: Bundle) -> str:
         lines.append(f"  {choice.op:16} {choice.kernel:24} {', '.join(choice.entries)}")
         lines += [f"    {name}" for name in choice.weights]
         lines += [f"    note: {choice.drawback}"] if choice.drawback else []
-    if compilation and compilation.machine_code:
-        lines += ["machine code", *_describe_machine_code(compilation.machine_code)]
+    if kernels := compilation.machine_code if compilation else manifest.triton_kernels:
+        lines += ["machine code", *_describe_machine_code(kernels)]
     return "\n".join(lines)
 
 
@@ -84,7 +84,8 @@ def _describe_machine_code(kernels: dict[str, MachineCode]) -> list[str]:
     for name, code in kernels.items():
         if code.matrix_instructions or code.spilled_bytes or re.match(r"linear_b?f", name):
             instructions = ", ".join(code.matrix_instructions) or "NO matrix instructions"
-            lines.append(f"  {name:40} {spills(code):16} {instructions}")
+            loads = "; asynchronous loads" if code.asynchronous_loads else ""
+            lines.append(f"  {name:40} {spills(code):16} {instructions}{loads}")
         else:
             others[spills(code)] += 1
     return lines + [f"  {count} other kernels, {state}" for state, count in others.items()]

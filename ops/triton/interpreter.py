@@ -11,6 +11,7 @@ import itertools
 import linecache
 import math
 import threading
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -74,7 +75,7 @@ class Interpreter:
         handles = [value.handle for value in arguments.values() if isinstance(value, tl.tensor)]
         program, paths = functools.partial(function, **arguments), list[Path]()
         _BUILDER.set_grid_dim(*grid)
-        with np.errstate(all="ignore"):
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # numpy, on NaN
             for index in itertools.product(*map(range, grid)):
                 _BUILDER.set_grid_idx(*index)
                 _RECORDER.run(program, handles, paths)

@@ -11,6 +11,7 @@ from sharktank_like import ops
 from sharktank_like.ops.channels import is_scaled_per_channel
 from sharktank_like.ops.gpu.linear import FORMS, product_form
 from sharktank_like.ops.mlir import Size
+from sharktank_like.ops.registry import Target
 from sharktank_like.ops.tokenwise import Activation
 from sharktank_like.ops.tracing import ELEMENT_TYPES, Symbol, Trace
 from sharktank_like.ops.triton.chips import Tiles
@@ -23,6 +24,10 @@ from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
 _OPERANDS = ELEMENT_TYPES | dict.fromkeys((torch.float8_e4m3fn, torch.float8_e4m3fnuz), "fp8")
+_FORMS = FORMS | {
+    "matrix_indexed_groups": "these weights' columns are in no order, so each looks up its own "
+    "scale, which is slow"
+}
 _ROWS_PER_SORT_STEP = 1024
 _COLUMNS_PER_LOOKUP = 256
 
@@ -77,7 +82,7 @@ class Product:
             "OUTPUTS": outputs,
             "EXPERTS": self.stacks,
             "CHANNELS": channels,
-            "UNIT": self.matrix.unit,
+            "UNIT": self.matrix.unit if tiles.m == 1 else math.gcd(self.matrix.group, tiles.k),
             "BLOCK_M": tiles.m,
             "BLOCK_N": tiles.n,
             "BLOCK_K": tiles.k,
@@ -96,7 +101,13 @@ class Product:
         )
 
 
-@ops.fused_linear.kernel_forms("triton", product_form, FORMS)
+def _form(target: Target, weights: Sequence[InferenceTensor], **arguments: Any) -> str:
+    if "group_index" in weights[0].planes:
+        return "matrix_indexed_groups"
+    return product_form(target, weights=weights, **arguments)
+
+
+@ops.fused_linear.kernel_forms("triton", _form, _FORMS)
 def matrix_product(
     trace: Trace,
     x: Symbol,
@@ -109,7 +120,7 @@ def matrix_product(
     return _multiply(x, None, weights, biases, quantizer, amax, dtype)
 
 
-@ops.expert_linear.kernel_forms("triton", product_form, FORMS)
+@ops.expert_linear.kernel_forms("triton", _form, _FORMS)
 def grouped_product(
     trace: Trace,
     x: Symbol,

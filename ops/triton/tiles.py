@@ -7,7 +7,7 @@ TYPICAL_TOKENS = 512
 
 _LEAST_ROWS, _LEAST_DEPTH = 16, 32  # of a matrix instruction
 _FULL = 0.8  # the share of a chip's processors that counts as filling it
-_STREAMED_WEIGHTS = 16384  # per step: 128 for each of 128 threads
+_STREAMING_THREADS, _STREAMED_WEIGHTS = 128, 16384  # the second is for each step
 _WAVES = 3  # workgroups to a processor, which hide one another's waits for memory
 _MOST_SPLITS = 64
 _ELEMENTS = 4096
@@ -19,13 +19,16 @@ def power_of_two(size: int) -> int:
 
 
 def streaming_tiles(chip: Chip, rows: int, channels: int, depth: int, unit: int) -> Tiles:
-    """For one row at a time. A thread keeps a sum for each `unit` of weights that it holds."""
-    weights = min(_STREAMED_WEIGHTS, 1024 * unit)
-    n = 16
-    while n > 4 and depth * n > 2 * weights and rows * channels < n * _WAVES * chip.processors:
+    """For one row at a time. A thread keeps a sum for each `unit` of weights that it holds.
+
+    Where a tile is as wide as one load by each thread, no thread waits for another in the loop.
+    """
+    weights = min(_STREAMED_WEIGHTS, 16 * _STREAMING_THREADS * unit)
+    k = min(max(_LEAST_DEPTH, power_of_two(depth)), _STREAMING_THREADS * unit)
+    n = min(weights // k, power_of_two(channels))
+    while n > 4 and depth > k and rows * channels < n * _WAVES * chip.processors:
         n //= 2
-    k = min(max(_LEAST_DEPTH, power_of_two(depth)), weights // n)
-    return Tiles(1, min(weights // k, power_of_two(channels)), k, warps=256 // chip.lanes)
+    return Tiles(1, n, k, warps=_STREAMING_THREADS // chip.lanes)
 
 
 def matrix_tiles(

@@ -30,9 +30,16 @@ class Matrix:
     channels: Channels
     dtype: torch.dtype
     """Of the stored elements."""
-    unit: int
-    """This many neighbours in a row come in one load, and share their scales."""
+    per_load: int
+    """How many of a row's elements one thread fetches at once."""
+    group: int
+    """So many neighbours in a row, counted from its start, share their scales."""
     arguments: dict[str, Any]
+
+    @property
+    def unit(self) -> int:
+        """The elements of a load that can be summed before they are scaled."""
+        return math.gcd(self.per_load, self.group)
 
 
 def laid_out(trace: Trace, weights: Sequence[InferenceTensor], floats: torch.dtype) -> list[Matrix]:
@@ -53,8 +60,8 @@ def _plain(trace: Trace, weights: Sequence[InferenceTensor], floats: torch.dtype
         "DEPTH": stacked.depth,
         "CODES": dtype_name(stacked.dtype),
     }
-    unit = _LOAD_BITS // (8 * stacked.dtype.itemsize)
-    return Matrix(stacked.channels, stacked.dtype, unit, arguments)
+    per_load = _LOAD_BITS // (8 * stacked.dtype.itemsize)
+    return Matrix(stacked.channels, stacked.dtype, per_load, stacked.depth, arguments)
 
 
 def _grouped(trace: Trace, weights: Sequence[PlanarQuantizedTensor]) -> Matrix:
@@ -76,13 +83,14 @@ def _grouped(trace: Trace, weights: Sequence[PlanarQuantizedTensor]) -> Matrix:
         bits, codes = 8, stack("codes", depth)
         arguments["CODES"] = dtype_name(first.dtype)
     group = layout.planes()["scale"].block[-1] or depth
-    unit = math.gcd(group, origin, _LOAD_BITS // bits, DEPTH_MULTIPLE)
+    sharing = math.gcd(group, origin)
     if "group_index" in first.planes:
         index = trace.parameter("group_index", lambda weight: weight.planes["group_index"], first)
-        unit, arguments["group_index"] = 1, index
+        sharing, arguments["group_index"] = 1, index
     sizes = {"INPUTS": inputs, "DEPTH": depth, "GROUP": group, "GROUPS": arguments["scale"].width}
+    arguments |= sizes | {"codes": codes, "ORIGIN": origin}
     return Matrix(
-        channels, codes.dtype, unit, arguments | sizes | {"codes": codes, "ORIGIN": origin}
+        channels, codes.dtype, min(_LOAD_BITS // bits, DEPTH_MULTIPLE), sharing, arguments
     )
 
 

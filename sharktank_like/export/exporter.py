@@ -49,7 +49,10 @@ def export_model(
     plans = [
         StagePlan(ranks, run, options, activation_dtype, cache_dtype, max_seq_len) for run in runs
     ]
-    written = [_trace_stage(plan, n, origin, target) for n, plan in enumerate(plans)]
+    written = [
+        trace_stage(plan, n, origin, target, with_probes=origin.has_weights)
+        for n, plan in enumerate(plans)
+    ]
     triton_kernels: dict[str, MachineCode] = {}
     for module, stage in written:
         triton_kernels |= module.write_mlir(folder / stage.mlir)
@@ -92,8 +95,8 @@ def export_model(
     return bundle.Bundle(folder)
 
 
-def _trace_stage(
-    plan: StagePlan, number: int, origin: Origin, target: Target
+def trace_stage(
+    plan: StagePlan, number: int, origin: Origin, target: Target, *, with_probes: bool
 ) -> tuple[Module, Stage]:
     stage = f".stage{number}" if plan.options.pipeline_parallelism_size > 1 else ""
     count = len(plan.ranks)
@@ -104,7 +107,7 @@ def _trace_stage(
         [f"model{s}" for s in suffixes],
         plan.options.block_seq_stride,
     )
-    add_entries(module, plan, with_probes=origin.has_weights)
+    add_entries(module, plan, with_probes=with_probes)
     devices = tuple(
         Device(
             scope=f"model{suffix}",

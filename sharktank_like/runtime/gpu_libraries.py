@@ -43,7 +43,7 @@ def _open_first(names: Sequence[str]) -> ctypes.CDLL:
         except OSError as error:
             if not str(error).startswith(f"{name}: cannot open shared object file: No such file"):
                 raise InputError(f"{name} does not load: {error}") from None
-    raise InputError(f"none of {', '.join(names)} was found")
+    raise InputError(f"{names[0]} was not found, under that or another version")
 
 
 def _path_of(library: ctypes.CDLL) -> Path:
