@@ -7,9 +7,13 @@ This one file is all that the second machine needs beside the bundle and the rec
 """
 
 import argparse
+import ctypes
 import json
 import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -30,6 +34,10 @@ ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.Buff
 ON_HOST = {
     "memory_type": int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
     "allowed_usage": int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED),
+}
+LIBRARIES = {  # the name that IREE looks for, and the versions that may be there instead
+    "cuda": ("libcuda.so", ".1"),
+    "hip": ("libamdhip64.so", ".7", ".6"),
 }
 NOISE_MARGIN = 3  # as in `validate`
 
@@ -87,6 +95,27 @@ def worst_error(got, reference) -> float:
     )
 
 
+def loads(library: str) -> bool:
+    try:
+        return bool(ctypes.CDLL(library))
+    except OSError:
+        return False
+
+
+def name_library(name: str, *versions: str) -> None:
+    """Where only a versioned library is there, runs this script again with a link to it."""
+    if loads(name) or not any(loads(name + version) for version in versions):
+        return
+    mapped = Path("/proc/self/maps").read_text().splitlines()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, name).symlink_to(next(m[m.index("/") :] for m in mapped if f"/{name}" in m))
+        searched = os.pathsep.join(filter(None, [folder, os.environ.get("LD_LIBRARY_PATH")]))
+        again = subprocess.run(
+            sys.orig_argv, executable=sys.executable, env=os.environ | {"LD_LIBRARY_PATH": searched}
+        )
+    raise SystemExit(again.returncode)
+
+
 class Module:
     opened = []  # noqa: RUF012 (IREE crashes if a buffer outlives its device)
 
@@ -114,6 +143,13 @@ class Module:
     def _open_devices(self) -> None:
         target, count = self.manifest["target"], len(self.stage["devices"])
         name = next(driver for start, driver in DRIVERS.items() if target.startswith(start))
+        if name == "cuda" and count > 1:
+            raise SystemExit(
+                "IREE alone cannot use several CUDA GPUs; run `sharktank-like validate`"
+            )
+        self.host_cached = int(rt.MemoryType.HOST_CACHED) if name in LIBRARIES else 0
+        if name in LIBRARIES:
+            name_library(*LIBRARIES[name])
         try:
             driver = rt.get_driver(name)
             found = driver.query_available_devices() * (count if name == "local-task" else 1)
@@ -156,7 +192,8 @@ class Module:
             arguments.push_ref(cache)
         self.context.invoke(self.module.lookup_function(entry), arguments, results)
         view = results.get_as_object(0, rt.HalBufferView)
-        host = device.allocator.allocate_buffer(**ON_HOST, allocation_size=view.byte_length)
+        memory = ON_HOST | {"memory_type": ON_HOST["memory_type"] | self.host_cached}
+        host = device.allocator.allocate_buffer(**memory, allocation_size=view.byte_length)
         done = device.create_semaphore(0)
         device.queue_copy(
             view.get_buffer(), host, *(rt.HalFence.create_at(done, n) for n in (0, 1))

@@ -124,6 +124,7 @@ def main() -> None:
         config, out = args.folder / "config.json", args.folder / "405b"
         config.write_text(json.dumps(LLAMA_405B))
         flags = ("--shapes-only", "--scheme=fp8", "--target=gfx950", "--tensor-parallelism-size=8")
+        flags += ("--gpu-kernels=portable",)
         measure("Export 405B", *ours, "export", config, "-o", out, *flags)
         measure("Compile 405B", *ours, "compile", out)
 

@@ -1,5 +1,4 @@
-"""Every feature's numbers, on both kinds of GPU kernels: Triton's interpreted, and the portable ones
-compiled for this CPU."""
+"""Every feature's numbers, on Triton's kernels and on the portable ones, both run on this CPU."""
 
 import itertools
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import sharktank_like as stl
+from benchmarks import gpu_check
 from benchmarks.gpu_speed.prepare import LLAMA_3_8B, prepare
 from sharktank_like.export.bundle import Bundle
 from tests.helpers import SMOLLM, compiled, error, slow_but, write_llama
@@ -129,8 +130,10 @@ sys.modules["torch"] = sys.modules["triton"] = None
 cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_long()
 cuda.cuCtxSetCurrent(ctypes.c_long(1))
 llm = stl.LLM(sys.argv[1], device="cuda://1")
+def answer(length):
+    return llm.generate([1] * length, max_new_tokens=3, ignore_eos=True)
 with ThreadPoolExecutor(3) as pool:
-    answers = pool.map(lambda n: llm.generate([1] * n, max_new_tokens=3, ignore_eos=True), [1, 40, 70])
+    answers = pool.map(answer, [1, 40, 70])
     assert [len(tokens) for tokens in answers] == [3, 3, 3]
 llm.generate([1], max_new_tokens=2)
 cuda.cuCtxGetCurrent(ctypes.byref(context))
@@ -180,7 +183,7 @@ def test_a_damaged_library_is_named(mock, h100_bundle, tmp_path):
 
 
 def test_iree_cannot_yet_reuse_a_graph(mock, h100_bundle):
-    """Asked for graphs, it launches one by one or builds a graph for each call. If not, use them."""
+    """Asked for graphs, it builds them anew for each call. Once it does not, we should ask."""
     script = "from iree.runtime import flags\nflags.parse_flags('--cuda_use_streams=false')\n"
     script += GENERATE.replace("interpret(folder, driver=driver)", "").replace(
         "print(llm.logits", "#"
@@ -224,6 +227,15 @@ def test_the_benchmark_for_a_card(mock, tmp_path):
     bare = f"sys.modules.update(dict.fromkeys({absent}))\nsys.path.remove('')\n"
     idle = mock.run(bare + start, tmp_path / "kit", "--repeats=1", status=1)
     assert not json.loads(idle.out)["fp8"]["numbers"]["passed"]  # as no kernel ran
+
+
+@pytest.mark.slow
+def test_the_standalone_check_finds_the_versioned_library(mock, h100_bundle, tmp_path):
+    """It starts again in a process where no kernel runs, so it must report a failure."""
+    gpu_check.record(h100_bundle, tmp_path / "eager.npz", prompt_tokens=4, new_tokens=2)
+    script = "from benchmarks import gpu_check\ngpu_check.main()"
+    run = mock.run(script, "check", h100_bundle, tmp_path / "eager.npz", "--repeats=1", status=1)
+    assert json.loads(run.out)["device"] == "mock 0"
 
 
 @pytest.mark.slow

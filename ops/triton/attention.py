@@ -165,7 +165,7 @@ def flash_attention(
         trace, "attention", attention.attention_kernel, grid, tiles, arguments, outputs=[*results]
     )
     if splits > 1:
-        merging = {"parts": parts, "log_totals": results["log_totals"], "y": y}
+        merging: dict[str, Any] = {"parts": parts, "log_totals": results["log_totals"], "y": y}
         merging |= {"SPLITS": splits, "DIM": dim}
         grid, tiles = [trace.product(count, heads)], Tiles(1, 1, 1)
         launch(trace, "merge_splits", attention.merge_kernel, grid, tiles, merging, outputs=["y"])

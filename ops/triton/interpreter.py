@@ -1,8 +1,9 @@
 """Runs a bundle's kernels on this CPU, in Triton's interpreter, on memory that IREE holds.
 
 The interpreter normally needs TRITON_INTERPRET set before Triton is imported, which would stop this
-process from compiling. So `running` switches it on only for a while. It also mends the interpreter's
-casts and products of fp8 and bf16, which are wrong, and checks each access against its tensor.
+process from compiling. So `running` switches it on only for a while. It also mends the
+interpreter's casts and products of fp8 and bf16, which are wrong, and checks each access against
+its tensor.
 """
 
 import ctypes
@@ -108,7 +109,7 @@ class _Memory:
 
     def __init__(self, pointer: Pointer, address: int, size: int, dtype: Any) -> None:
         self.name, self.is_writable = pointer.name, pointer.role != "input"
-        self.data = np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
+        self.data = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype)
 
     def check(self, index: NDArray[Any], verb: str) -> None:
         if index.size and index.view(np.uint64).max() >= len(self.data):
@@ -201,7 +202,7 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     )
 
 
-_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+_REPLACEMENTS: dict[str, Any] = {
     "cast_impl": _cast,
     "create_addptr": _add_pointer,
     "create_dot": _dot,

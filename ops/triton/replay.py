@@ -1,7 +1,8 @@
 """Spares the interpreter from working out the same types again for each program of a launch.
 
 That is nine tenths of its time. So one program is interpreted in full, and the operations on arrays
-that it comes to are recorded. The next programs repeat those, as long as they take the same branches.
+that it comes to are recorded. The next programs repeat those, as long as they take the same
+branches.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -116,7 +116,7 @@ class Module:
         self.probes[entry.name] = Probe(signature, {name: tuple(p) for name, p in pieces.items()})
 
     def write_mlir(self, path: Path, *, for_stand_ins: bool = False) -> dict[str, MachineCode]:
-        """Compiles its Triton kernels, unless they are to be replaced, and says what they became."""
+        """Compiles its Triton kernels, unless stand-ins are to take their place."""
         binaries = {}
         if self.library.triton_kernels and not for_stand_ins:
             from sharktank_like.export.triton_binaries import compile_kernels

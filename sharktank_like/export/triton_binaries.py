@@ -22,6 +22,7 @@ from sharktank_like.support.reporting import timed
 
 Kernels = Mapping[str, tuple[Any, Specialization]]
 
+_REMEDY = "export with --gpu-kernels portable"
 _ALIGNMENT = 16  # IREE aligns every binding to 64 bytes
 _PTX_VERSIONS = {80: 84, 89: 84, 90: 84, 120: 87}
 """By default it is that of Triton's own ptxas, which only a driver as new would load."""
@@ -36,7 +37,10 @@ class Binary:
 
 def compile_kernels(kernels: Kernels, chip: Chip) -> dict[str, Binary]:
     def work(name: str) -> Binary:
-        return _compile(name, *kernels[name], chip)
+        try:
+            return _compile(name, *kernels[name], chip)
+        except (triton.TritonError, RuntimeError) as error:
+            raise InputError(f"Triton cannot compile {name}; {_REMEDY}\n{error}") from None
 
     with timed(f"Compiling {len(kernels)} Triton kernels"), triton.knobs.compilation.scope():
         triton.knobs.compilation.disable_line_info = True  # it would name this machine's folders
@@ -80,7 +84,7 @@ def _compile(name: str, program: Any, kernel: Specialization, chip: Chip) -> Bin
     else:
         raise InputError(
             f"the kernel {name} needs {shared} bytes of shared memory, and the chip has "
-            f"{chip.shared_bytes}; export with --gpu-kernels portable"
+            f"{chip.shared_bytes}; {_REMEDY}"
         )
     scratch = (getattr(compiled.metadata, f"{s}_scratch_size", 0) for s in ("global", "profile"))
     if any(scratch):
@@ -93,7 +97,8 @@ def _compile(name: str, program: Any, kernel: Specialization, chip: Chip) -> Bin
         return Binary(executable, read_cubin(compiled.asm["cubin"])[kernel.function])
     # IREE's HIP driver launches with no dynamic shared memory, so the object asks for it itself.
     text = compiled.asm["amdgcn"].replace(kernel.function, name)
-    text = re.sub(r"(group_segment_fixed_size:?) +0\b", rf"\1 {shared}", text)
+    text, count = re.subn(r"(group_segment_fixed_size:?) +0\b", rf"\1 {shared}", text)
+    assert count == 2, "it stands in the kernel's descriptor, and in its metadata"
     backend = make_backend(target)
     code = backend.make_hsaco(text, {}, backend.parse_options(options))
     return Binary(

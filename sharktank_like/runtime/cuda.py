@@ -1,8 +1,9 @@
 """What IREE's CUDA driver leaves undone: contexts, peer access, and waking one GPU from another.
 
-CUDA acts on the calling thread's current context, which IREE sets only when it opens a device. Around
-each call we make the module's GPU current. A module for several GPUs goes from one to the next within
-a call, so there each GPU gets an IREE driver of its own, whose functions switch to it first.
+CUDA acts on the calling thread's current context, which IREE sets only when it opens a device.
+Around each call we make the module's GPU current. A module for several GPUs goes from one to the
+next within a call, so there each GPU gets an IREE driver of its own, whose functions switch to it
+first.
 """
 
 import ctypes
@@ -91,7 +92,7 @@ class Library:
         return driver
 
     def enable_peer_access(self, numbers: Sequence[int]) -> bool:
-        """IREE's kernels read what another GPU sent where it lies. Tells whether all of them can."""
+        """Kernels read what another GPU sent where it lies. Tells whether all of them can."""
         apart = set()
         for one, other in itertools.permutations(set(numbers), 2):
             is_able = ctypes.c_int()
@@ -163,7 +164,7 @@ class Library:
         return choose
 
     def _in_context(self, number: int, function: Any) -> Callable[..., int]:
-        """It runs inside `current`, which restores the context. An exception could not pass IREE."""
+        """It runs inside `current`, which restores the context. No exception could pass IREE."""
         context, switch = self.context_of(number), self._function("cuCtxSetCurrent")
         return lambda *arguments: switch(context) or function(*arguments)
 

@@ -1,4 +1,4 @@
-"""Finds the vendors' libraries. IREE knows only the names that come with their developer packages."""
+"""Finds the vendors' libraries, which IREE knows only by their developer packages' names."""
 
 import ctypes
 import functools

@@ -248,7 +248,7 @@ def attention_kernel(
         key = step * BLOCK_N + tl.arange(0, BLOCK_N)
         page = find_pages(page_ids, sequence, key, columns, pages, STRIDE) * PAGE
         slot = key % STRIDE
-        # A mask along the slots would break up the loads, and a stray key spoils only its own score.
+        # A mask along the slots would break up the loads. A stray key spoils only its own score.
         k = tl.load(keys + (page + slot)[None, :] + d[:, None] * STRIDE, d[:, None] < DIM, 0.0)
         is_written = ((key >= low) & (key < high))[:, None] & (d[None, :] < DIM)
         v = tl.load(values + (page + slot * DIM)[:, None] + d[None, :], is_written, 0.0)

@@ -51,8 +51,8 @@ def validate_layer(
 ) -> Report:
     """Compares `layer(x, theta, step)`, compiled for this CPU, with eager torch.
 
-    With another `target`, it is that target's kernels that run on this CPU. `output` is a folder that
-    gets `layer.mlir`, `layer.irpa`, and `layer.vmfb` for the target.
+    With another `target`, that target's kernels run on this CPU. `output` is a folder that gets
+    `layer.mlir`, `layer.irpa`, and `layer.vmfb` for the target.
     """
     float_type_name("activation_dtype", x.dtype)
     if hasattr(layer, "nodes"):

@@ -1,5 +1,6 @@
 """Makes validation's calls on the compiled code."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +21,10 @@ from sharktank_like.runtime.validation.stand_ins import StandIn
 from sharktank_like.runtime.validation.tolerances import unwritten_cache
 from sharktank_like.support import records
 from sharktank_like.support.files import read_json
-from sharktank_like.support.reporting import track
+from sharktank_like.support.reporting import notice, track
 from sharktank_like.types.dtypes import parse_dtype
+
+_MANY_WEIGHTS = 10**9
 
 
 @dataclass(frozen=True)
@@ -120,5 +123,11 @@ def run_compiled(
 def _kernel_sources(bundle: Bundle) -> KernelSources | None:
     if not bundle.manifest.triton_kernels:
         return None
+    sizes = (math.prod(t.shape) for d in bundle.manifest.devices for t in d.parameters.values())
+    if sum(sizes) > _MANY_WEIGHTS:
+        notice(
+            "with no GPU, a model of this size takes the interpreter a long time; to leave that to "
+            "the card, run `export` and `compile` here, and `validate` there"
+        )
     path = bundle.folder / KERNELS
     return records.from_json(KernelSources, read_json(path), str(path))
