@@ -94,14 +94,9 @@ def test_gpus_without_peer_access_exchange_through_the_host(mock, two_gpus, two_
 
 
 @pytest.mark.slow
-def test_validation_runs_on_two_gpus(mock, two_gpus):
-    run = mock.run(f"interpret(sys.argv[2])\n{COMMAND}", "validate", two_gpus, MOCK_GPUS=2)
-    assert "It ran on mock 0, mock 1" in run.out
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ranks", "stages", "outlined"), [(1, 2, False), (2, 2, False), (3, 1, True)]
+    ("ranks", "stages", "outlined"),
+    [(1, 2, False), (2, 2, False), (3, 1, False), (3, 1, True), (2, 2, True)],
 )
 def test_other_ways_to_share_gpus(mock, two_blocks, ranks, stages, outlined, tmp_path, monkeypatch):
     if outlined:
@@ -110,6 +105,9 @@ def test_other_ways_to_share_gpus(mock, two_blocks, ranks, stages, outlined, tmp
     bundle = compiled(two_blocks, tmp_path / "out", target="sm_89", max_seq_len=64, **sizes)
     run = generate(mock, bundle, two_blocks, "cuda", MOCK_GPUS=4)
     assert {call.gpu for call in run.of("launch")} == set(range(ranks * stages))
+    if ranks > 1:
+        validation = mock.run(f"interpret(sys.argv[2])\n{COMMAND}", "validate", bundle, MOCK_GPUS=4)
+        assert "It ran on mock 0, mock 1" in validation.out
 
 
 @pytest.mark.slow

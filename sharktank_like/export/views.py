@@ -38,8 +38,12 @@ class FencedTrace(Trace):
         return self.op(f"hal.tensor.export{self.on(device)} {source} -> {VIEW}", VIEW).name
 
     def signal_when_ready(self, buffers: Iterable[Buffer], fence: str) -> None:
-        """The buffers get new names, which may be exported."""
-        unique = list(dict.fromkeys(buffers))
+        """The buffers get new names, which may be exported. The first must be on device 0.
+
+        It goes last, as IREE signals from the last one's device, and CUDA only from the fence's.
+        """
+        first, *others = dict.fromkeys(buffers)
+        unique = [*others, first]
         joined = f"{', '.join(b.name for b in unique)} : {', '.join(b.type for b in unique)}"
         for buffer in unique:
             buffer.name = self.new_name()
