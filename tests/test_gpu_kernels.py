@@ -16,6 +16,7 @@ from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.ops.triton.chips import CHIPS
 from sharktank_like.runtime.validation.layer import run_layer
 from sharktank_like.runtime.validation.tolerances import unwritten_cache
+from sharktank_like.types.layouts import WHOLE, ScaledLayout
 from sharktank_like.types.quantizers import CODE_TYPES
 from tests.families import random_theta
 from tests.helpers import FP8, error, slow_but
@@ -200,10 +201,11 @@ def test_every_form_of_the_fp8_product_is_exact(target, kernels):
     assert max(check.error for check in report.checks) == 0
 
 
-@pytest.mark.parametrize("dtype", CODE_TYPES)
+@pytest.mark.parametrize("dtype", [*CODE_TYPES, torch.uint8])
 def test_every_weight_code_decodes_exactly(run, dtype):
-    values = every_code(dtype).float().clamp(min=-127 if dtype == torch.int8 else -torch.inf)
-    weight = stl.StaticScaledQuantizer(scale=1, dtype=dtype).quantize(values[:, None])
+    values, planes = every_code(dtype).float(), {"scale": torch.ones(1, 1)}
+    planes["codes"] = every_code(dtype)[:, None]
+    weight = stl.PlanarQuantizedTensor((len(values), 1), ScaledLayout((WHOLE, WHOLE)), planes)
     assert run(linear, {"a.weight": weight}, torch.ones(1, 1), "triton", "sm_80")("a").equal(
         values[None]
     )

@@ -134,7 +134,7 @@ def add_timed_entries(module: Module, phase: str, launch: Launch, count: int) ->
         entry, choices = Entry(f"{name}_{suffix}", module.library, is_probe=False), []
         for argument in arguments:
             port = Port(argument["name"], argument["dtype"], tuple(argument["shape"]))
-            ports = [replace(port, name=f"{port.name}{n}") for n in range(argument["copies"])]
+            ports = [replace(port, name=f"{port.name}_{n}") for n in range(argument["copies"])]
             choices.append(
                 [entry.argument(p, in_place=not argument["is_input"]).buffer for p in ports]
             )

@@ -82,7 +82,7 @@ class Product:
             "OUTPUTS": outputs,
             "EXPERTS": self.stacks,
             "CHANNELS": channels,
-            "UNIT": self.matrix.unit if tiles.m == 1 else math.gcd(self.matrix.group, tiles.k),
+            "UNIT": self.matrix.unit,
             "BLOCK_M": tiles.m,
             "BLOCK_N": tiles.n,
             "BLOCK_K": tiles.k,

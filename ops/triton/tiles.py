@@ -41,6 +41,9 @@ def matrix_tiles(
     elif rows <= chip.batch.m:
         choices = (chip.batch._replace(k=min(256, chip.batch.k)) if is_decoded else chip.batch,)
 
+    if stacks > 1:  # an expert's rows are gathered, and each one's address takes registers
+        choices = tuple(t._replace(m=min(t.m, 64), n=min(t.n, 128)) for t in choices)
+
     def fills(tiles: Tiles) -> bool:
         return stacks * -(-rows // tiles.m) * -(-channels // tiles.n) >= _FULL * chip.processors
 
@@ -56,9 +59,10 @@ def matrix_tiles(
 def attention_tiles(chip: Chip, rows: int, head_dim: int, itemsize: int) -> Tiles:
     """The table is for heads of 256 bytes. Larger ones get fewer rows and keys."""
     dim, tiles = max(_LEAST_ROWS, power_of_two(head_dim)), chip.attention
-    excess = max(1, dim * itemsize // 256) * (2 if itemsize == 4 else 1)
+    excess = max(1, dim * itemsize // 256) * (4 if itemsize == 4 else 1)
     m = max(_LEAST_ROWS, min(tiles.m // excess, power_of_two(rows)))
-    warps = tiles.warps if m * dim >= tiles.m * 128 else min(4, tiles.warps)
+    is_large = m * dim >= tiles.m * 128 or itemsize == 4
+    warps = tiles.warps if is_large else min(4, tiles.warps)
     return Tiles(m, max(_LEAST_ROWS, tiles.n // excess), dim, warps, tiles.stages)
 
 

@@ -30,16 +30,9 @@ class Matrix:
     channels: Channels
     dtype: torch.dtype
     """Of the stored elements."""
-    per_load: int
-    """How many of a row's elements one thread fetches at once."""
-    group: int
-    """So many neighbours in a row, counted from its start, share their scales."""
+    unit: int
+    """This many neighbours in a row come in one load, and share their scales."""
     arguments: dict[str, Any]
-
-    @property
-    def unit(self) -> int:
-        """The elements of a load that can be summed before they are scaled."""
-        return math.gcd(self.per_load, self.group)
 
 
 def laid_out(trace: Trace, weights: Sequence[InferenceTensor], floats: torch.dtype) -> list[Matrix]:
@@ -60,8 +53,8 @@ def _plain(trace: Trace, weights: Sequence[InferenceTensor], floats: torch.dtype
         "DEPTH": stacked.depth,
         "CODES": dtype_name(stacked.dtype),
     }
-    per_load = _LOAD_BITS // (8 * stacked.dtype.itemsize)
-    return Matrix(stacked.channels, stacked.dtype, per_load, stacked.depth, arguments)
+    unit = _LOAD_BITS // (8 * stacked.dtype.itemsize)
+    return Matrix(stacked.channels, stacked.dtype, unit, arguments)
 
 
 def _grouped(trace: Trace, weights: Sequence[PlanarQuantizedTensor]) -> Matrix:
@@ -83,15 +76,13 @@ def _grouped(trace: Trace, weights: Sequence[PlanarQuantizedTensor]) -> Matrix:
         bits, codes = 8, stack("codes", depth)
         arguments["CODES"] = dtype_name(first.dtype)
     group = layout.planes()["scale"].block[-1] or depth
-    sharing = math.gcd(group, origin)
+    unit = math.gcd(group, origin, _LOAD_BITS // bits, DEPTH_MULTIPLE)
     if "group_index" in first.planes:
         index = trace.parameter("group_index", lambda weight: weight.planes["group_index"], first)
-        sharing, arguments["group_index"] = 1, index
+        unit, arguments["group_index"] = 1, index
     sizes = {"INPUTS": inputs, "DEPTH": depth, "GROUP": group, "GROUPS": arguments["scale"].width}
     arguments |= sizes | {"codes": codes, "ORIGIN": origin}
-    return Matrix(
-        channels, codes.dtype, min(_LOAD_BITS // bits, DEPTH_MULTIPLE), sharing, arguments
-    )
+    return Matrix(channels, codes.dtype, unit, arguments)
 
 
 def _stack_planes(

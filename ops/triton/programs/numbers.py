@@ -7,7 +7,7 @@ import triton.language as tl
 @triton.jit
 def widen(raw: tl.tensor, CODES: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Stored elements as `dtype`. An fp8 type that the chip lacks arrives as uint8."""
-    if raw.dtype == tl.uint8:
+    if raw.dtype == tl.uint8 and CODES != "uint8":
         signed = raw.to(tl.int8, bitcast=True).to(tl.int16)
         if CODES == "float8_e5m2":
             half = (signed << 8).to(tl.float16, bitcast=True)
