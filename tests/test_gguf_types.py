@@ -7,7 +7,8 @@ import sharktank_like as stl
 from benchmarks.write_gguf import finish, write_gguf
 from sharktank_like.checkpoints.gguf_blocks import BLOCK_TYPES
 from sharktank_like.checkpoints.gguf_files import read_parts
-from tests.helpers import error, random_tokens, reference_model, write_llama
+from sharktank_like.runtime.validation.layer import run_layer
+from tests.helpers import error, random_tokens, reference_model, slow_but, write_llama
 from tests.quantized import SMALL_LLAMA, random_blocks
 
 
@@ -52,3 +53,17 @@ def test_logits_match_transformers_with_the_same_rounding(kind, tmp_path):
         weight[:] = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), stored), stored))
     expected = model(torch.tensor([tokens])).logits[0]
     assert error(stl.LLM(tmp_path / "m.gguf").logits(tokens), expected) < 1e-4
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize("kind", slow_but(["Q4_K"], BLOCK_TYPES))
+def test_gpu_products_compile_and_read_blocks_as_gguf_does(kind, rows, tmp_path):
+    def layer(x, theta, step):
+        return stl.ops.linear(x, theta.tensor("w"))
+
+    data, x = random_blocks(kind, (40, 768)), torch.randn(rows, 768).bfloat16()
+    theta = stl.Theta({"w": read_back(tmp_path / "m.gguf", kind, data)})
+    got = run_layer(layer, theta, {"x": x}, None, tmp_path / "out", tmp_path, "h100").tap("result")
+    weight = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))
+    assert error(got, x.float() @ weight.T) < 5e-3
+    assert b".entry" in (tmp_path / "out/layer.vmfb").read_bytes()

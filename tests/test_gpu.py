@@ -163,6 +163,17 @@ def test_the_interpreter_catches_planted_faults(h100_bundle, fault, tmp_path):
     assert re.search(place, report.verdict()), report
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [("import triton", "import tri ton"), ("tl.dot(", "tl.dut(")]
+)
+def test_a_damaged_kernel_source_is_named(h100_bundle, old, new, command, tmp_path):
+    path = shutil.copytree(h100_bundle, tmp_path / "out") / "kernels.json"
+    path.write_text(path.read_text().replace(old, new))
+    outcome = command("validate", tmp_path / "out", "--device=cpu")
+    assert outcome.status == 2
+    assert "kernels.json is damaged" in outcome.err
+
+
 def test_without_triton_the_portable_kernels_come_with_a_notice(
     one_block, h100_bundle, command, tmp_path, monkeypatch
 ):

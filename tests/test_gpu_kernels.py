@@ -7,7 +7,7 @@ import torch
 
 import sharktank_like as stl
 from sharktank_like import ops
-from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture, Norm, Rotary
+from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture, Rotary
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.models.step import Step
 from sharktank_like.ops.attention import Temperature
@@ -21,39 +21,20 @@ from sharktank_like.types.quantizers import CODE_TYPES
 from tests.families import random_theta
 from tests.helpers import FP8, error, slow_but
 from tests.layouts import LAYOUTS
+from tests.test_features import BLOCKS, WIDTH
 from tests.test_kernels import every_code, linear, quantize
 from tests.test_layout_kernels import DEPTH, QUICK, everything, leaves_in
 
-WIDTH = 24
 KINDS = ["triton", "portable"]
 EXPERT = FeedForward(20)
-FEATURES = {
-    "window, ALiBi, layer norm": Block(
-        Attention(6, 2, 7, rotary=None, scale=0.5, window=37, slopes=alibi_slopes(6)),
-        FeedForward(50, "gelu", gated=False),
-        Norm(centred=True),
-        "from_norm",
-    ),
-    "chunks, temperature, QK norm, partial rotary": Block(
-        Attention(
-            2,
-            1,
-            44,
-            Rotary(width=6, magnitude=1.3),
-            Norm(),
-            chunk=21,
-            temperature=Temperature(0.4, 9),
-        ),
-        FeedForward(50, "gelu_tanh"),
-        residual="parallel",
-    ),
+FEATURES = BLOCKS | {
     "sigmoid routing, a shared expert": Block(
         Attention(2, 2, 8),
-        Mixture(EXPERT, 5, 2, "sigmoid", weighs_inputs=True, shared=FeedForward(12, "relu")),
+        Mixture(EXPERT, 5, 2, "sigmoid", weighs_inputs=True, shared=FeedForward(12, "gelu_tanh")),
         residual="parallel_one_norm",
     ),
     "softmax of all experts": Block(Attention(2, 1, 8), Mixture(EXPERT, 7, 3, "softmax_of_all")),
-    "softmax of chosen experts": Block(Attention(2, 1, 8), Mixture(EXPERT, 4, 2)),
+    "softmax of chosen experts": Block(Attention(2, 1, 8), Mixture(FeedForward(20, "relu"), 4, 2)),
 }
 
 

@@ -8,7 +8,9 @@ from typing import Any
 from sharktank_like.export.triton_executables import with_stand_ins
 from sharktank_like.ops.triton.interpreter import Interpreter, StrayAccessError, running
 from sharktank_like.ops.triton.specialization import KernelSources
+from sharktank_like.support.errors import InputError
 
+_REMEDY = "if kernels.json is damaged or from another Triton, build the bundle again"
 _Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
 
 
@@ -16,7 +18,10 @@ class InterpretedKernels:
     """Modules that were made with it run only in this process, while it lives."""
 
     def __init__(self, sources: KernelSources) -> None:
-        self._interpreter, self._names = Interpreter(sources), list(sources.kernels)
+        try:
+            self._interpreter, self._names = Interpreter(sources), list(sources.kernels)
+        except Exception as error:
+            raise InputError(f"the kernels' source does not load ({error!r}); {_REMEDY}") from None
         self._callback = _Callback(self._launch)
         self._failure: BaseException | None = None
         self.strays: list[str] = []
@@ -45,5 +50,7 @@ class InterpretedKernels:
             self._interpreter.launch(name, words[1:4], words[4:split], scalars)
         except StrayAccessError as error:
             self.strays.append(f"{name} {error}")
+        except Exception as error:
+            self._failure = InputError(f"{name} cannot be interpreted ({error!r}); {_REMEDY}")
         except BaseException as error:  # even Ctrl-C cannot pass through IREE
             self._failure = error
