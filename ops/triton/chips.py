@@ -44,7 +44,7 @@ _KIB = 1024
 _E4M3, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 _HOPPER = (  # wgmma takes no fewer than 64 channels
-    (Tiles(128, 256, 128, 8, 4), Tiles(128, 128, 128, 8, 4), Tiles(64, 64, 128, 4, 4)),
+    (Tiles(128, 128, 128, 8, 4), Tiles(64, 64, 128, 4, 4)),
     (Tiles(128, 128, 128, 8, 3), Tiles(64, 64, 128, 4, 3)),
     Tiles(64, 64, 256, 4, 6),
     Tiles(128, 64, 0, 8, 3),

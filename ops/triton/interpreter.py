@@ -90,12 +90,15 @@ def running() -> Iterator[None]:
         return _interpreted(function.fn)(*args, **kwargs)
 
     with _ONE_AT_A_TIME, ExitStack() as stack:
+        stack.enter_context(_RECORDER.as_builder())
         for sees_the_language in (call, tl.standard.zeros.fn):  # as `tl`, and as `tl.core`
             stack.callback(interpreter._patch_lang(sees_the_language).restore)
         stack.enter_context(mock.patch.object(JITFunction, "__call__", call))
+        # A type stands for itself here. Older interpreters' lists of them lack fnuz.
+        stack.enter_context(mock.patch.object(tl.dtype, "to_ir", lambda kind, builder: kind))
         options = replace(_BUILDER.options, sanitize_overflow=False)
         stack.enter_context(mock.patch.multiple(_BUILDER, options=options, **_REPLACEMENTS))
-        stack.enter_context(_RECORDER.installed())
+        stack.enter_context(_RECORDER.catching_the_rest())
         yield
 
 

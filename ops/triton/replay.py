@@ -35,6 +35,10 @@ class Path:
         self._known = {id(handle): handle for handle in arguments}  # kept alive, as ids are reused
         self._numbers: dict[int, int] = {}
 
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._steps)
+
     def record(
         self,
         function: Any,
@@ -93,20 +97,26 @@ class Recorder:
             return
         self._path = Path(arguments)
         program()
-        if self._path.is_complete:
+        if self._path.is_complete and self._path.has_steps:
             paths[:] = [self._path, *paths][:_MOST_PATHS]
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def as_builder(self) -> Iterator[None]:
+        """Comes before the language is patched, which in Triton 3.6 takes hold of a builder."""
+        with (
+            mock.patch.object(interpreter, "interpreter_builder", self),
+            mock.patch.object(interpreter.interpreter_semantic, "builder", self),
+        ):
+            yield
+
+    @contextmanager
+    def catching_the_rest(self) -> Iterator[None]:
         """Branches, reductions and scans do not go through the builder, so they are caught too."""
 
         def deciding(function: Any) -> Any:
             return lambda tensor: self._path.record(function, [tensor.handle], decides=True)
 
         with ExitStack() as stack:
-            stack.enter_context(
-                mock.patch.object(interpreter.interpreter_semantic, "builder", self)
-            )
             branch = {"__index__": deciding(_as_integer), "__bool__": deciding(_is_true)}
             stack.enter_context(mock.patch.multiple(tl.tensor, **branch))
             for kind in (interpreter.ReduceOps, interpreter.ScanOps):

@@ -3,12 +3,14 @@
 import inspect
 import os
 import re
+import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import triton
+from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
@@ -35,6 +37,20 @@ class Binary:
     machine_code: MachineCode
 
 
+class _Source(ASTSource):  # type: ignore[misc]
+    """Python 3.11 can fail when two threads parse at once, and these steps parse."""
+
+    _parsing = threading.RLock()
+
+    def hash(self) -> Any:
+        with self._parsing:
+            return super().hash()
+
+    def make_ir(self, *arguments: Any) -> Any:
+        with self._parsing:
+            return super().make_ir(*arguments)
+
+
 def compile_kernels(kernels: Kernels, chip: Chip) -> dict[str, Binary]:
     def work(name: str) -> Binary:
         try:
@@ -42,6 +58,7 @@ def compile_kernels(kernels: Kernels, chip: Chip) -> dict[str, Binary]:
         except (triton.TritonError, RuntimeError) as error:
             raise InputError(f"Triton cannot compile {name}; {_REMEDY}\n{error}") from None
 
+    llvm.init_targets()  # before 3.9, Triton skips this when every kernel is in its cache
     with timed(f"Compiling {len(kernels)} Triton kernels"), triton.knobs.compilation.scope():
         triton.knobs.compilation.disable_line_info = True  # it would name this machine's folders
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -72,7 +89,7 @@ def _compile(name: str, program: Any, kernel: Specialization, chip: Chip) -> Bin
         (program.arg_names.index(pointer.name),): [["tt.divisibility", _ALIGNMENT]]
         for pointer in kernel.pointers
     }
-    source = ASTSource(program, signature, kernel.constants, aligned)
+    source = _Source(program, signature, kernel.constants, aligned)
     target = GPUTarget(chip.driver, chip.architecture, chip.lanes)
     options: dict[str, Any] = {"num_warps": kernel.warps, "enable_fp_fusion": True}
     if isinstance(chip.architecture, int):
