@@ -20,6 +20,7 @@ import sharktank_like as stl
 folder, driver, device = sys.argv[1:]
 interpret(folder, driver=driver)
 llm = stl.LLM(folder, device=device)
+gigabytes_in_use = llm._engine.new_cache(10**6)
 print(llm.logits({PROMPT}).tolist())
 for n, token in enumerate(llm.stream({PROMPT}, max_new_tokens=6, ignore_eos=True)):
     print(token)

@@ -14,8 +14,8 @@ from sharktank_like.runtime.gpu_libraries import cuda_path, hip_flags
 
 CPU_DRIVERS = ("local-task", "local-sync")
 
-_KEPT_MEMORY = "caching:device_local=256mib;512mib;1024"
-"""Freed buffers up to the first size are kept for the next call, up to the second size in all."""
+_KEPT_MEMORY = "caching:device_local=*;512mib;1024"
+"""Freed buffers are kept for the next call, while they and those in use come to no more."""
 
 
 class Found(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from sharktank_like.export.manifest import Port, Stage
 from sharktank_like.runtime.calls import Call
 from sharktank_like.runtime.drivers import Devices, open_devices
-from sharktank_like.runtime.transfers import ON_DEVICE, TYPES, Array, PinnedTransfers, Transfers
+from sharktank_like.runtime.transfers import TYPES, Array, PinnedTransfers, Transfers
 from sharktank_like.support.errors import InputError
 
 
@@ -67,11 +67,10 @@ class Session:
         element_type, carrier = TYPES[self._cache_dtype]
         caches = []
         with self.program.in_use("allocate the cache of"):
-            for record, device in zip(self.stage.devices, self.program.devices, strict=True):
+            for record, own in zip(self.stage.devices, self.program.transfers, strict=True):
                 shape = [page_count, record.page_elements]
                 size = page_count * record.page_elements * np.dtype(carrier).itemsize
-                buffer = device.allocator.allocate_buffer(**ON_DEVICE, allocation_size=size)
-                caches.append(rt.HalBufferView(buffer, shape, element_type))
+                caches.append(rt.HalBufferView(own.allocate_lasting(size), shape, element_type))
         return caches
 
     def run(

@@ -33,6 +33,9 @@ class Transfers:
     def __init__(self, device: Any) -> None:
         self.device = device
 
+    def allocate_lasting(self, size: int) -> Any:
+        return self.device.allocator.allocate_buffer(**ON_DEVICE, allocation_size=size)
+
     def upload(self, arrays: Sequence[Array], dtypes: Sequence[str]) -> list[Any]:
         return [
             self.device.allocator.allocate_buffer_copy(
@@ -80,6 +83,12 @@ class PinnedTransfers(Transfers):
         super().__init__(device)
         self._kept: dict[tuple[str, int], Any] = {}
 
+    def allocate_lasting(self, size: int) -> Any:
+        """Marked so that it passes the device's kept memory by, where it would leave no room."""
+        usage = int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.SHARING_EXPORT)
+        memory = ON_DEVICE | {"allowed_usage": usage}
+        return self.device.allocator.allocate_buffer(**memory, allocation_size=size)
+
     def upload(self, arrays: Sequence[Array], dtypes: Sequence[str]) -> list[Any]:
         copies, views = [], []
         for number, (array, dtype) in enumerate(zip(arrays, dtypes, strict=True)):
@@ -100,7 +109,7 @@ class PinnedTransfers(Transfers):
         if buffer is None or buffer.byte_length() < size:
             size = max(_LEAST_BYTES, 1 << (size - 1).bit_length())
             if place == "device":
-                buffer = self.device.allocator.allocate_buffer(**ON_DEVICE, allocation_size=size)
+                buffer = self.allocate_lasting(size)
             else:  # by default it is write-combined, which a CPU reads very slowly
                 buffer = self._on_host(size, _ON_HOST | int(rt.MemoryType.HOST_CACHED))
             self._kept[place, number] = buffer
