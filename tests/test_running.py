@@ -109,7 +109,7 @@ def test_logits(llm, expected):
 
 def test_a_long_prompt_is_fed_in_chunks(llm, expected, monkeypatch):
     whole = llm.generate([TOKENS, TOKENS[:3]], max_new_tokens=4)
-    monkeypatch.setattr("sharktank_like.runtime.generation._TOKENS_PER_SCORE", 32)
+    monkeypatch.setattr("sharktank_like.runtime.generation.TOKENS_PER_CALL", 32)
     monkeypatch.setattr(llm._engine, "limits", replace(llm._engine.limits, tokens_per_prefill=32))
     assert error(llm.logits(TOKENS), expected) < 1e-5
     assert llm.generate([TOKENS, TOKENS[:3]], max_new_tokens=4) == whole
