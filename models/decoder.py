@@ -1,6 +1,7 @@
 """The one decoder that every family translates into. Prefill and decode are the same forward."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -107,6 +108,8 @@ class Model:
     theta: Theta
     tokenizer: Tokenizer | None = None
     end_tokens: tuple[int, ...] = ()
+    generation_config: dict[str, Any] = field(default_factory=dict)
+    """The publisher's settings for generating, by their names in `transformers`."""
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Model":
@@ -123,6 +126,9 @@ class Model:
             checked(dataset.root_theta, decoder.nodes()),
             None if tokenizer is None else records.from_json(Tokenizer, tokenizer, "tokenizer"),
             records.from_json(tuple[int, ...], properties.get("end_tokens", ()), "end_tokens"),
+            records.from_json(
+                dict[str, Any], properties.get("generation_config", {}), "generation_config"
+            ),
         )
 
     def cache_dtype(self, asked: str | None, default: str) -> str:
@@ -144,4 +150,6 @@ class Model:
             "tokenizer": self.tokenizer and records.to_json(self.tokenizer),
             "end_tokens": list(self.end_tokens),
         }
+        if self.generation_config:
+            properties["generation_config"] = self.generation_config
         return Dataset(properties, self.theta)

@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from sharktank_like.checkpoints.quantized.compressing import Options, compress, compress_cache
@@ -85,7 +86,7 @@ def _without_idle_quantizers(model: Model) -> Model:
     notice_idle_quantizers(model.theta, nodes)
     slots = slots_of(nodes)
     theta = Theta({name: leaf for name, leaf in model.theta.flatten().items() if name in slots})
-    return Model(model.decoder, theta, model.tokenizer, model.end_tokens)
+    return replace(model, theta=theta)
 
 
 def _compress_all(modules: dict[str, Module], model: Model, translation: Translation) -> Options:

@@ -78,6 +78,7 @@ def export_model(
         kernels=report_kernels([module for module, _ in written]),
         stages=tuple(stage for _, stage in written),
         triton_kernels=triton_kernels,
+        generation_config=model.generation_config,
     )
     if model.tokenizer is not None:
         model.tokenizer.save(folder)

@@ -160,6 +160,7 @@ class Manifest:
     stages: tuple[Stage, ...]
     triton_kernels: dict[str, MachineCode] = field(default_factory=dict)
     """These are compiled at export, so their machine code is known from then on."""
+    generation_config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def gpu_driver(self) -> str | None:

@@ -104,6 +104,7 @@ class Engine(ABC):
     limits: Limits
     tokenizer: Tokenizer | None
     end_tokens: tuple[int, ...]
+    generation_config: dict[str, Any]
 
     @abstractmethod
     def new_cache(self, page_count: int) -> Any: ...

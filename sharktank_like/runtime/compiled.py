@@ -41,6 +41,7 @@ class CompiledEngine(Engine):
         bundle.require_compiled()
         manifest = bundle.manifest
         self.limits, self.end_tokens = limits_of(manifest), manifest.end_tokens
+        self.generation_config = manifest.generation_config
         self.tokenizer = Tokenizer.from_folder(bundle.folder)
         if stand_ins is None:
             placement.require_fit(bundle)

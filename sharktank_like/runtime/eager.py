@@ -32,6 +32,7 @@ class EagerEngine(Engine):
             torch.set_num_threads(placement.threads)
         model = Model.of(load(source))
         self.tokenizer, self.end_tokens = model.tokenizer, model.end_tokens
+        self.generation_config = model.generation_config
         decoder = self._decoder = model.decoder
         notice_idle_quantizers(model.theta, decoder.nodes())
         self._theta = decoded_if_it_fits(model.theta)
