@@ -88,6 +88,30 @@ def test_tensor_parallelism_uses_each_gpus_own_context(mock, two_gpus, two_block
     assert run.after("token4").of("allocate") == []
 
 
+@pytest.mark.parametrize("driver", slow_but(["cuda"], ["cuda", "hip"]))
+def test_a_cache_grows_on_each_gpu(mock, two_gpus, two_blocks, driver, tmp_path):
+    script = """
+import sharktank_like as stl
+from sharktank_like.runtime import pages
+folder, driver = sys.argv[1:]
+interpret(folder, driver=driver)
+pages.NEW_TOKENS_AT_FIRST = 0
+for n, token in enumerate(stl.LLM(folder).stream(range(2, 34), max_new_tokens=2, ignore_eos=True)):
+    print(token)
+    note(f"token{n}", driver)
+"""
+    bundle = two_gpus
+    if driver == "hip":
+        bundle = compiled(two_blocks, tmp_path / "out", target="mi300x", tensor_parallelism_size=2)
+    run, manifest = mock.run(script, bundle, driver, MOCK_GPUS=2), Bundle(bundle).manifest
+    eager = stl.LLM(two_blocks, activation_dtype=manifest.activation_dtype)
+    expected = eager.generate(range(2, 34), max_new_tokens=2, ignore_eos=True)
+    assert list(map(int, run.out.split())) == expected
+    two_pages = str(2 * manifest.devices[0].page_elements * 2)
+    copies = [call.words[1:] for call in run.after("token0").of("copy") if two_pages in call.words]
+    assert copies == [["0", "0"], ["1", "1"]]
+
+
 @pytest.mark.slow
 def test_gpus_without_peer_access_exchange_through_the_host(mock, two_gpus, two_blocks):
     run = generate(mock, two_gpus, two_blocks, "cuda", MOCK_GPUS=2, MOCK_NO_PEERS=1)

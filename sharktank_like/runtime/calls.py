@@ -110,6 +110,10 @@ class Engine(ABC):
     def new_cache(self, page_count: int) -> Any: ...
 
     @abstractmethod
+    def grow_cache(self, cache: Any, page_count: int) -> Any:
+        """A larger cache that starts with the pages of `cache`, which is not to be used again."""
+
+    @abstractmethod
     def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
         """`best_only` allows it to return just each row's best logit."""
 

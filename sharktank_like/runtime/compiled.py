@@ -66,6 +66,10 @@ class CompiledEngine(Engine):
     def new_cache(self, page_count: int) -> list[list[Any]]:
         return [session.new_caches(page_count) for session in self.sessions]
 
+    def grow_cache(self, cache: list[list[Any]], page_count: int) -> list[list[Any]]:
+        pairs = zip(self.sessions, cache, strict=True)
+        return [session.grow_caches(caches, page_count) for session, caches in pairs]
+
     def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
         results: list[Any] = [call.tokens]
         for session, caches in zip(self.sessions, cache, strict=True):

@@ -12,6 +12,7 @@ from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch
 from sharktank_like.runtime.calls import Call, Engine, Limits, Scores
 from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.memory import describe_cache, memory_for, require_host_memory
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.tensors import InferenceTensor, Leaf
@@ -47,9 +48,17 @@ class EagerEngine(Engine):
 
     def new_cache(self, page_count: int) -> torch.Tensor:
         elements = self._decoder.page_geometry(_STRIDE).page_elements
-        return torch.empty(page_count, elements, dtype=self._cache_dtype)
+        with memory_for(describe_cache(page_count * elements * self._cache_dtype.itemsize)):
+            return torch.empty(page_count, elements, dtype=self._cache_dtype)
+
+    def grow_cache(self, cache: torch.Tensor, page_count: int) -> torch.Tensor:
+        grown = self.new_cache(page_count)
+        require_host_memory(describe_cache(grown.nbytes), cache.nbytes)
+        grown[: len(cache)] = cache
+        return grown
 
     @torch.no_grad()
+    @memory_for("the model's activations")
     def run(self, call: Call, cache: torch.Tensor, *, best_only: bool = False) -> Scores:
         decoder, theta, batch = self._decoder, self._theta, batch_of(call)
         x = decoder.embed(torch.from_numpy(call.tokens), theta, Step(batch), self._activation_dtype)

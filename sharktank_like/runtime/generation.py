@@ -1,13 +1,14 @@
 """The loops that feed an engine: scoring a sequence, and continuing some."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from sharktank_like.export.manifest import TOKENS_PER_CALL
 from sharktank_like.runtime.calls import Call, Engine, Floats, Kind, Scores, Span, allocate_pages
+from sharktank_like.runtime.pages import GrowingCache
 from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.support.reporting import notice
 
@@ -31,7 +32,7 @@ class _Request:
     tokens: list[int]
     final_length: int
     generator: np.random.Generator
-    pages: Sequence[int] = ()
+    pages: list[int] = field(default_factory=list)
     cached: int = 0
     """How many of the tokens the engine has seen."""
 
@@ -64,15 +65,15 @@ class Generation:
         )
         for first in range(0, len(requests), together):
             active = requests[first : first + together]
-            runs, page_count = allocate_pages([r.final_length for r in active], limits.stride)
-            for request, pages in zip(active, runs, strict=True):
-                request.pages = pages
-            cache = self.engine.new_cache(page_count)
+            lengths = [len(request.tokens) for request in active]
+            cache = GrowingCache(self.engine, lengths, [r.final_length for r in active])
             unread = list(active)
             while active:
                 kind: Kind = "prefill" if unread else "decode"
                 batch = (unread or active)[: limits.batch_size(kind, len(unread or active))]
-                scores = self._feed(kind, batch, cache)
+                for request in batch:
+                    cache.extend(request.pages, len(request.tokens))
+                scores = self._feed(kind, batch, cache.storage)
                 for row, request in enumerate(batch):
                     if request.cached < len(request.tokens):
                         continue
@@ -83,6 +84,7 @@ class Generation:
                         yield request.number, token
                     if token in self.end_tokens or len(request.tokens) == request.final_length:
                         active = [other for other in active if other is not request]
+                        cache.release(request.pages)
 
     def _feed(self, kind: Kind, batch: Sequence[_Request], cache: Any) -> Scores:
         limits, spans = self.engine.limits, []

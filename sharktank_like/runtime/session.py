@@ -11,7 +11,8 @@ import numpy as np
 
 from sharktank_like.export.manifest import Port, Stage
 from sharktank_like.runtime.calls import Call
-from sharktank_like.runtime.drivers import Devices, open_devices
+from sharktank_like.runtime.drivers import CPU_DRIVERS, Devices, open_devices
+from sharktank_like.runtime.memory import describe_cache, memory_for, require_host_memory
 from sharktank_like.runtime.transfers import TYPES, Array, PinnedTransfers, Transfers
 from sharktank_like.support.errors import InputError
 
@@ -21,7 +22,7 @@ class Program:
 
     def __init__(self, vmfb: Path, parameters: dict[str, Any], devices: Devices) -> None:
         self._opened, self._vmfb = open_devices(devices), vmfb
-        self.devices = self._opened.devices
+        self.devices, self.is_on_cpu = self._opened.devices, devices.driver in CPU_DRIVERS
         kind = PinnedTransfers if devices.is_remote else Transfers
         self.transfers = [kind(device) for device in self.devices]
         self._lock = threading.RLock()  # a VM context runs one call at a time
@@ -70,8 +71,18 @@ class Session:
             for record, own in zip(self.stage.devices, self.program.transfers, strict=True):
                 shape = [page_count, record.page_elements]
                 size = page_count * record.page_elements * np.dtype(carrier).itemsize
-                caches.append(rt.HalBufferView(own.allocate_lasting(size), shape, element_type))
+                with memory_for(describe_cache(size)):
+                    caches.append(rt.HalBufferView(own.allocate_lasting(size), shape, element_type))
         return caches
+
+    def grow_caches(self, caches: Sequence[Any], page_count: int) -> list[Any]:
+        grown = self.new_caches(page_count)
+        with self.program.in_use("copy the cache of"):
+            for old, new, own in zip(caches, grown, self.program.transfers, strict=True):
+                if self.program.is_on_cpu:
+                    require_host_memory(describe_cache(new.byte_length), old.byte_length)
+                own.copy_on_device(old, new)
+        return grown
 
     def run(
         self, call: Call, first: Array, caches: Sequence[Any], *, best_only: bool = False
@@ -84,7 +95,7 @@ class Session:
         ports = entries[call.entry].arguments[: -len(caches)]
         last = final_entry(self.stage, call, best_only)
         arrays = [first, *(getattr(call, port.name) for port in ports[1:])]
-        with program.in_use():
+        with program.in_use(), memory_for("the model's activations"):
             views = program.invoke(call.entry, [*transfers.upload(arrays, _dtypes(ports)), *caches])
             if last != call.entry:
                 views = program.invoke(last, views)

@@ -36,6 +36,10 @@ class Transfers:
     def allocate_lasting(self, size: int) -> Any:
         return self.device.allocator.allocate_buffer(**ON_DEVICE, allocation_size=size)
 
+    def copy_on_device(self, source: Any, target: Any) -> None:
+        """From one buffer view to the start of another."""
+        self._copy([(source.get_buffer(), target.get_buffer(), source.byte_length)])
+
     def upload(self, arrays: Sequence[Array], dtypes: Sequence[str]) -> list[Any]:
         return [
             self.device.allocator.allocate_buffer_copy(
