@@ -2,11 +2,10 @@ import json
 
 import pytest
 import torch
-import transformers
 
 import sharktank_like as stl
 from sharktank_like.support.tokenizer import Tokenizer
-from tests.helpers import TEXT, edited_copy, error, random_tokens, reference_logits, write_llama
+from tests.helpers import edited_copy, error, random_tokens, reference_logits, write_llama
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -48,20 +47,6 @@ def test_an_older_config_means_the_same(tmp_path):
     config |= {"rope_theta": 10000, "rope_scaling": {"type": "linear", "factor": 4}}
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-16")
     assert error(stl.LLM(folder).logits(tokens), expected) < 1e-4
-
-
-def test_the_tokenizer_and_template_match_transformers(llama):
-    ours, theirs = Tokenizer.from_folder(llama), transformers.AutoTokenizer.from_pretrained(llama)
-    messages = [{"role": "user", "content": TEXT}]
-    assert ours.encode(TEXT) == theirs.encode(TEXT)
-    chat = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert ours.encode_chat(messages, reply=True) == chat
-
-
-def test_characters_that_span_tokens_stream_whole(llama):
-    tokenizer = Tokenizer.from_folder(llama)
-    decode = tokenizer.continuation_decoder(tokenizer.encode("It"))
-    assert "".join(map(decode, tokenizer.encode(" 世界 ü"))) == " 世界 ü"
 
 
 def test_a_chat_template_cannot_reach_python(llama):

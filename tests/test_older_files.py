@@ -6,7 +6,6 @@ import fnmatch
 import json
 import shutil
 import unicodedata
-from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -23,8 +22,8 @@ import sharktank_like as stl
 from sharktank_like.checkpoints.tokenizer_files import read_tokenizer
 from tests.families import write, write_with_model
 from tests.helpers import CHAT_TEMPLATE, TEXT, error, random_tokens
+from tests.vocabularies import CORPUS, LIKE_LLAMA, train_pieces
 
-CORPUS = [TEXT, *Path(argparse.__file__).read_text(encoding="utf-8").splitlines()]
 SAMPLES = [
     TEXT,
     "\nA line  \n",
@@ -77,27 +76,9 @@ def test_a_bad_torch_file_is_named(gpt2, content, kept_bytes, message):
 
 
 def write_pieces(folder, settings=None, **options):
-    with (folder / "tokenizer.model").open("wb") as file:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(CORPUS),
-            model_writer=file,
-            vocab_size=600,
-            num_threads=1,
-            minloglevel=2,
-            **options,
-        )
+    (folder / "tokenizer.model").write_bytes(train_pieces(**options))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings or {}))
     return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
-
-
-LIKE_LLAMA = {
-    "model_type": "bpe",
-    "byte_fallback": True,
-    "normalization_rule_name": "identity",
-    "remove_extra_whitespaces": False,
-    "allow_whitespace_only_pieces": True,
-    "split_digits": True,
-}
 
 
 @pytest.mark.parametrize(
@@ -115,7 +96,8 @@ def test_sentencepiece(options, tmp_path):
         tokens = theirs.encode(text)
         assert ours.encode(text) == [theirs.bos_id(), *tokens], text
         if options.get("byte_fallback"):
-            assert "".join(map(ours.continuation_decoder([]), tokens)) == theirs.decode(tokens)
+            text = ours.detokenizer([])
+            assert "".join(map(text.add, tokens)) + text.rest() == theirs.decode(tokens)
 
 
 @pytest.mark.parametrize("settings", [{"legacy": False}, {"add_prefix_space": False}])

@@ -124,7 +124,7 @@ def test_greedy_generation_matches_transformers(llm, llama):
     theirs = theirs[0, len(prompt) :].tolist()
     assert llm.generate(prompt, max_new_tokens=40, ignore_eos=True) == theirs
     text = llm.generate("It was", max_new_tokens=40, ignore_eos=True)
-    assert text == tokenizer.decode(theirs, skip_special_tokens=True).rstrip("\ufffd")
+    assert text == tokenizer.decode(theirs, skip_special_tokens=True)
     assert "".join(llm.stream("It was", max_new_tokens=40, ignore_eos=True)) == text
 
 

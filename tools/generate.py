@@ -2,7 +2,7 @@
 
 import argparse
 
-from sharktank_like.runtime.llm import DEFAULT_NEW_TOKENS, LLM
+from sharktank_like.runtime.llm import DEFAULT_NEW_TOKENS, LLM, GenerateOptions
 from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.support.errors import InputError
 from sharktank_like.tools import _arguments as arguments
@@ -14,18 +14,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
     arguments.add_prompts(parser, "the text to continue; repeat it for a batch", several=True)
     add_switch(parser, "--chat", "send the prompt as a user's message, in the model's template")
+    add_switch(parser, "--parse-special", "with --chat, let control tokens in the prompt act")
     parser.add_argument(
         "--max-new-tokens",
         type=int,
-        default=DEFAULT_NEW_TOKENS,
         metavar="N",
-        help="default: %(default)s",
+        help=f"default: {DEFAULT_NEW_TOKENS}",
     )
     add_switch(parser, "--ignore-eos", "go on past the end token")
     group = parser.add_argument_group("sampling")
     group.add_argument("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
     group.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     group.add_argument("--top-p", type=float, metavar="P", help="sample among those that make up P")
+    group.add_argument(
+        "--repetition-penalty",
+        type=float,
+        metavar="R",
+        help="above 1, makes tokens that have occurred less likely (default: the model's, or 1)",
+    )
     group.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
     arguments.add_placement(parser)
 
@@ -34,12 +40,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.prompt:
         raise InputError("give a prompt, with --prompt, --prompt-file or --tokens")
     prompts = [arguments.prompt_of(prompt) for prompt in args.prompt]
-    options = arguments.given(args, Sampling)
-    options |= {
-        "chat": args.chat,
-        "max_new_tokens": args.max_new_tokens,
-        "ignore_eos": args.ignore_eos,
-    }
+    options = arguments.given(args, GenerateOptions, Sampling)
     llm = LLM(arguments.with_config(args, args.model), device=args.device, threads=args.threads)
     if len(prompts) == 1 and not args.json:
         for piece in llm.stream(prompts[0], **options):

@@ -32,15 +32,13 @@ _HIDDEN_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _STAND_INS = {byte: 256 + place for place, byte in enumerate(_HIDDEN_BYTES)}
 
 
-def read_merges(
-    vocabulary: Path, merges: Path, rule: Rule, added: Mapping[int, str], has_space: bool
-) -> Any:
+def read_merges(vocabulary: Path, merges: Path, rule: Rule, added: Mapping[int, str]) -> Any:
     ids = read_json(vocabulary) | {text: number for number, text in added.items()}
     lines = read_text(merges).split("\n")
     pairs: list[Any] = [
         tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
     ]
-    return _byte_level(models.BPE(ids, pairs), rule, has_space)
+    return _byte_level(models.BPE(ids, pairs), rule)
 
 
 def holds_ranks(path: Path) -> bool:
@@ -56,7 +54,7 @@ def read_ranks(path: Path, rule: Rule) -> Any:
         for text, rank in (line.split() for line in read_text(path).splitlines() if line)
     }
     merges = merges_of(sorted(ids, key=ids.__getitem__))
-    return _byte_level(models.BPE(ids, merges, ignore_merges=True), rule, has_space=False)
+    return _byte_level(models.BPE(ids, merges, ignore_merges=True), rule)
 
 
 def merges_of(tokens: Iterable[str]) -> list[tuple[str, str]]:
@@ -70,12 +68,10 @@ def merges_of(tokens: Iterable[str]) -> list[tuple[str, str]]:
     ]
 
 
-def _byte_level(model: Any, rule: Rule, has_space: bool) -> Any:
+def _byte_level(model: Any, rule: Rule) -> Any:
     backend = tokenizers.Tokenizer(model)
-    steps: list[Any] = [normalizers.NFC()] if rule.composes_accents else []
-    if has_space:
-        steps += [normalizers.Prepend(" "), normalizers.Replace(Regex(r"\A  "), " ")]
-    backend.normalizer = normalizers.Sequence(steps)
+    if rule.composes_accents:
+        backend.normalizer = normalizers.NFC()
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(Regex(rule.words), "isolated"), to_bytes]

@@ -12,7 +12,7 @@ from sharktank_like.checkpoints.gguf_families import (
     with_rotary_factors,
 )
 from sharktank_like.checkpoints.gguf_files import read_parts
-from sharktank_like.checkpoints.gguf_tokenizer import read_tokenizer
+from sharktank_like.checkpoints.gguf_tokenizer import read_end_tokens, read_tokenizer
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.written_names import pattern_of
 from sharktank_like.models.decoder import Decoder, Model
@@ -28,7 +28,8 @@ from sharktank_like.support.errors import InputError
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.tensors import InferenceTensor, Leaf
 
-_END_TOKEN_KEYS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
+_SAMPLING = "general.sampling."
+_SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _HARMLESS = ("rope.scaling.finetuned", "tensor_data_layout")
 
 
@@ -65,8 +66,16 @@ def read_model(
         constants=dict.fromkeys(unweighted, ones),
     )
     theta = rename(leaves, translation, f"the weights in {path} do not fit its metadata")
-    end_tokens = tuple(dict.fromkeys(metadata[key] for key in _END_TOKEN_KEYS if key in metadata))
-    return Model(decoder, theta, read_tokenizer(metadata), end_tokens).to_dataset()
+    tokenizer, sampling = read_tokenizer(metadata), _read_sampling(metadata)
+    return Model(decoder, theta, tokenizer, read_end_tokens(metadata), sampling).to_dataset()
+
+
+def _read_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    given = {k.removeprefix(_SAMPLING): v for k, v in metadata.items() if k.startswith(_SAMPLING)}
+    return {  # the file's floats have 32 bits
+        _SAMPLING_NAMES.get(key, key): float(f"{value:.7g}") if isinstance(value, float) else value
+        for key, value in given.items()
+    }
 
 
 def _find_names(decoder: Decoder, stored: Collection[str], is_paired: bool) -> dict[str, Place]:

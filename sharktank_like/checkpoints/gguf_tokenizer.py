@@ -8,12 +8,30 @@ from gguf import TokenType
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from sharktank_like.checkpoints.byte_pairs import GPT2, QWEN, merges_of
+from sharktank_like.checkpoints.tokenizer_settings import split_as_llama
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
-_SPACE = "▁"
+_NAMED_IDS = {
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "pad_token": "padding_token_id",
+    "sep_token": "seperator_token_id",  # the format's own spelling
+    "mask_token": "mask_token_id",
+}
+_END_IDS = [f"{kind}_token_id" for kind in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
+# Many files list only one end token, so llama.cpp knows the others by their text.
+_END_TEXTS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<EOT>", "_<EOT>"),
+    *("[EOT]", "[EOS]", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    "<\uff5cend▁of▁sentence\uff5c>",
+    *("<|fim_pad|>", "<|fim_repo|>", "<|repo_name|>", "<|file_sep|>"),
+}
+_END_TEXTS_IF_CONTROL = ("</s>", "<eos>")  # to Qwen, the first is ordinary text
 
 # A file holds only the name of the rule that splits text into words.
 LLAMA3_WORDS = QWEN.words.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
@@ -37,7 +55,7 @@ _SPLITS = {
 
 
 def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
-    fields = {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
+    fields = _fields(metadata)
     kind, rule = fields.get("model"), fields.setdefault("pre", "default")
     if kind in (None, "none", "no_vocab"):
         return None
@@ -53,7 +71,33 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
         special = _add_special_tokens(backend, fields)
     except Exception as error:  # the library raises nothing more specific
         raise InputError(f"the GGUF's tokenizer is damaged: {error!r}") from None
-    return Tokenizer(backend.to_str(), metadata.get("tokenizer.chat_template"), special)
+    template, for_tools = (metadata.get(f"tokenizer.chat_template{s}") for s in ("", ".tool_use"))
+    return Tokenizer(backend.to_str(), template, special, for_tools)
+
+
+def read_end_tokens(metadata: Mapping[str, Any]) -> tuple[int, ...]:
+    fields = _fields(metadata)
+    listed = [fields[key] for key in _END_IDS if key in fields]
+    return tuple(dict.fromkeys([*listed, *_ends_by_text(fields).values()]))
+
+
+def _ends_by_text(fields: Mapping[str, Any]) -> dict[str, int]:
+    tokens, kinds = fields.get("tokens"), fields.get("token_type")
+    if not isinstance(tokens, list):
+        return {}
+    control = {n for n, kind in enumerate(kinds or ()) if kind == TokenType.CONTROL}
+    ends = {
+        text: number
+        for number, text in enumerate(tokens)
+        if text in _END_TEXTS or (text in _END_TEXTS_IF_CONTROL and number in control)
+    }
+    if "<|return|>" in ends or "<|flush|>" in ends:  # then it only ends a part of the reply
+        ends.pop("<|end|>", None)
+    return ends
+
+
+def _fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
 
 
 def _byte_level(fields: Mapping[str, Any]) -> Any:
@@ -79,11 +123,7 @@ def _sentencepiece(fields: Mapping[str, Any]) -> Any:
     unknown = tokens[fields.get("unknown_token_id", 0)]
     model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
-    spaces = int(fields.get("add_space_prefix", True))
-    prepend = [normalizers.Prepend(_SPACE)] * spaces
-    backend.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", _SPACE)])
-    undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*undo, decoders.Strip(" ", left=spaces)])
+    split_as_llama(backend, bool(fields.get("add_space_prefix", True)))
     return backend
 
 
@@ -96,8 +136,11 @@ def _add_special_tokens(backend: Any, fields: Mapping[str, Any]) -> dict[str, st
             if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
     )
-    ids = {
-        name: fields[f"{name}_id"] for name in ("bos_token", "eos_token") if f"{name}_id" in fields
+    backend.add_special_tokens(list(_ends_by_text(fields)))  # some files give them another type
+    ids = {  # some files give an id past the vocabulary for a token that they lack
+        name: fields[key]
+        for name, key in _NAMED_IDS.items()
+        if key in fields and (name in ("bos_token", "eos_token") or 0 <= fields[key] < len(tokens))
     }
     bos_by_default = fields["model"] == "llama" or fields["pre"] in _WHOLE_WORDS_FIRST
     before = ["bos_token"] * (fields.get("add_bos_token", bos_by_default) and "bos_token" in ids)

@@ -18,7 +18,7 @@ _SPACE = "▁"
 def read_pieces(
     path: Path, added: Mapping[int, str], settings: Mapping[str, Any]
 ) -> tuple[Any, dict[str, str]]:
-    """The tokenizer, and its `bos_token` and `eos_token`. `added` renames or appends pieces."""
+    """The tokenizer, and its special tokens by name. `added` renames or appends pieces."""
     from sentencepiece import sentencepiece_model_pb2
 
     require_file(path)
@@ -55,7 +55,7 @@ def read_pieces(
     backend = tokenizers.Tokenizer(model)
     _set_spacing(backend, proto.normalizer_spec, symbols, settings)
     backend.add_special_tokens([texts[n] for n in numbers_of(kinds.CONTROL, kinds.UNKNOWN)])
-    ends = {"bos_token": trained.bos_id, "eos_token": trained.eos_id}
+    ends = {"bos_token": trained.bos_id, "eos_token": trained.eos_id, "unk_token": trained.unk_id}
     return backend, {name: texts[number] for name, number in ends.items() if number in texts}
 
 

@@ -1,7 +1,9 @@
 """What to export. The commands read this without importing torch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from sharktank_like.support.arguments import check_fields
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import float_type_name, require_positive, type_name
 
@@ -36,7 +38,7 @@ class ExportOptions:
     def __post_init__(self) -> None:
         for name in ("bs_prefill", "bs_decode"):
             given = getattr(self, name)
-            sizes = [given] if isinstance(given, int) else list(given)
+            sizes = list(given) if isinstance(given, Iterable) else [given]
             for size in sizes or [None]:
                 require_positive(name, size)
             object.__setattr__(self, name, tuple(sorted(set(sizes))))
@@ -45,6 +47,7 @@ class ExportOptions:
             object.__setattr__(self, "activation_dtype", name)
         if self.kv_cache_dtype is not None:
             object.__setattr__(self, "kv_cache_dtype", type_name(self.kv_cache_dtype))
+        check_fields(self)
         for name in _COUNTS:
             if getattr(self, name) is not None:
                 require_positive(name, getattr(self, name))

@@ -1,10 +1,10 @@
 """What to quantize, and how. The commands read this without importing torch."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from sharktank_like.quantization.catalog import CACHE_CODES, INT4, SCHEME_NAMES, SCHEMES, Scheme
+from sharktank_like.support.arguments import as_path, check_fields
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import require_positive
 
@@ -31,8 +31,9 @@ class QuantizeOptions:
     def __post_init__(self) -> None:
         object.__setattr__(self, "exclude", _strings("--exclude", self.exclude))
         object.__setattr__(self, "override", _strings("--override", self.override))
-        if isinstance(self.calibration, os.PathLike):
-            object.__setattr__(self, "calibration", os.fspath(self.calibration))
+        if self.calibration is not None:
+            object.__setattr__(self, "calibration", str(as_path(self.calibration, "calibration")))
+        check_fields(self)
         self._check_values()
         if self.scheme is not None:  # otherwise the default is filled in later, and checked then
             self._check_combination()
@@ -77,12 +78,8 @@ class QuantizeOptions:
         if self.quantize_kv not in (None, *CACHE_CODES):
             raise InputError(f"--quantize-kv is fp8 or int8, not {self.quantize_kv!r}")
         size = self.group_size
-        if size is not None and (type(size) is not int or (size < 1 and size != PER_CHANNEL)):
+        if size is not None and size < 1 and size != PER_CHANNEL:
             raise InputError(f"--group-size is positive, or -1 for per channel, not {size!r}")
-        if not isinstance(self.calibration, str | None):
-            raise InputError(
-                f"calibration is the path of a file, not a {type(self.calibration).__name__}"
-            )
         for option in ("calibration_samples", "calibration_length"):
             if getattr(self, option) is not None:
                 require_positive(option, getattr(self, option))

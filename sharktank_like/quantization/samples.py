@@ -25,7 +25,7 @@ _FIXED_DATE = "{% macro strftime_now(pattern) %}1 Jan 2025{% endmacro %}"
 
 def read_samples(model: Model, options: QuantizeOptions) -> list[list[int]]:
     """The file's first samples, so that the same file always gives the same ones."""
-    path, context = Path(str(options.calibration)).expanduser(), model.decoder.context_length
+    path, context = Path(str(options.calibration)), model.decoder.context_length
     count = options.calibration_samples or DEFAULT_SAMPLES
     length = options.calibration_length or min(DEFAULT_LENGTH, context)
     if length > context:
@@ -71,10 +71,14 @@ def _windows(tokenizer: Tokenizer, text: str, count: int, length: int) -> list[l
 
 def _undated(model: Model) -> Model:
     """Some chat templates tell today's date, which would change the result from day to day."""
-    if model.tokenizer is None or model.tokenizer.chat_template is None:
+    if (tokenizer := model.tokenizer) is None:
         return model
-    template = _FIXED_DATE + "\n" + model.tokenizer.chat_template  # Jinja drops that line break
-    return replace(model, tokenizer=replace(model.tokenizer, chat_template=template))
+    plain, for_tools = (
+        template and f"{_FIXED_DATE}\n{template}"  # Jinja drops that line break
+        for template in (tokenizer.chat_template, tokenizer.tool_use_template)
+    )
+    undated = replace(tokenizer, chat_template=plain, tool_use_template=for_tools)
+    return replace(model, tokenizer=undated)
 
 
 def _records(text: str, path: Path) -> Iterator[tuple[str, object]]:
@@ -96,8 +100,8 @@ def _records(text: str, path: Path) -> Iterator[tuple[str, object]]:
 def _encode_record(model: Model, record: object, where: str) -> list[int]:
     if not isinstance(record, dict):
         raise InputError(f'{where} should be an object such as {{"text": "..."}}: {record!r:.60}')
-    if (messages := record.get("messages")) is not None:
-        return _encode_chat(_tokenizer(model, where), messages, where)
+    if record.get("messages") is not None:
+        return _encode_chat(_tokenizer(model, where), record, where)
     if (text := record.get("text")) is not None:
         if not isinstance(text, str):
             raise InputError(f"{where} has a 'text' that is not a string: {text!r:.60}")
@@ -113,7 +117,8 @@ def _encode_record(model: Model, record: object, where: str) -> list[int]:
     )
 
 
-def _encode_chat(tokenizer: Tokenizer, messages: Any, where: str) -> list[int]:
+def _encode_chat(tokenizer: Tokenizer, record: dict[str, Any], where: str) -> list[int]:
+    messages = record["messages"]
     if not isinstance(messages, list) or not all(
         isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages
     ):
@@ -121,8 +126,13 @@ def _encode_chat(tokenizer: Tokenizer, messages: Any, where: str) -> list[int]:
     if tokenizer.chat_template is None:
         raise InputError(f"{where} has 'messages', but the model has no chat template; use 'text'")
     plain = [message | {"content": _content(message, where)} for message in messages]
+    tools, documents = record.get("tools") or None, record.get("documents") or None
+    if not isinstance(tools, list | None) or not isinstance(documents, list | None):
+        raise InputError(f"{where} has 'tools' or 'documents' that are not a list")
+    if not plain:
+        return []
     with _blaming(where):
-        return tokenizer.encode_chat(plain, reply=False) if plain else []
+        return tokenizer.encode_chat(plain, reply=False, tools=tools, documents=documents)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.manifest import Manifest
 from sharktank_like.runtime.drivers import CPU_DRIVERS, Devices, find_gpus, search_gpus
 from sharktank_like.support import launcher
+from sharktank_like.support.arguments import check_fields
 from sharktank_like.support.errors import InputError
 
 _GPU_DRIVERS = ("cuda", "hip", "vulkan")
@@ -25,6 +26,7 @@ class Placement:
     threads: int | None = None
 
     def __post_init__(self) -> None:
+        check_fields(self)
         is_gpu = re.fullmatch(rf"({'|'.join(_GPU_DRIVERS)})(://\d+(,\d+)*)?", self.device or "")
         if not is_gpu and self.device not in (None, "cpu", *CPU_DRIVERS):
             known = ", ".join(("cpu", *CPU_DRIVERS, *_GPU_DRIVERS))

@@ -93,8 +93,10 @@ class Generation:
             spans.append(Span(new, request.cached, request.pages))
             request.cached += len(new)
         call = Call.of(kind, spans, limits.batch_size(kind, len(spans)), limits.stride)
-        return self.engine.run(call, cache, best_only=self.sampling.temperature == 0)
+        return self.engine.run(call, cache, best_only=self.sampling.takes_the_best)
 
     def _pick(self, scores: Scores, row: int, request: _Request) -> int:
-        choice = self.sampling.pick(scores.logits[row, 0], request.generator)
-        return choice if scores.token_ids is None else int(scores.token_ids[row, 0, choice])
+        token_ids = None if scores.token_ids is None else scores.token_ids[row, 0]
+        logits = self.sampling.penalize(scores.logits[row, 0], token_ids, request.tokens)
+        choice = self.sampling.pick(logits, request.generator)
+        return choice if token_ids is None else int(token_ids[choice])

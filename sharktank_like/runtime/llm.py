@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.generation import Generation, score
 from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.support import launcher
+from sharktank_like.support.arguments import check_fields, take_options, wrong_type
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
 from sharktank_like.support.flags import float_type_name, type_name
@@ -26,6 +28,24 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int]
 
 DEFAULT_NEW_TOKENS = 64
+_UNLIMITED = 2**62
+
+
+@dataclass(frozen=True)
+class GenerateOptions:
+    """The keywords of `generate`, beside those of `Sampling`."""
+
+    chat: bool = False
+    parse_special: bool = False
+    max_new_tokens: int = DEFAULT_NEW_TOKENS
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.max_new_tokens, float) and self.max_new_tokens == math.inf:
+            object.__setattr__(self, "max_new_tokens", _UNLIMITED)
+        check_fields(self)
+        if self.max_new_tokens < 0:
+            raise InputError(f"max-new-tokens must be 0 or more, not {self.max_new_tokens}")
 
 
 class LLM:
@@ -45,6 +65,7 @@ class LLM:
     ) -> None:
         placement = Placement(device, threads)
         self._engine = open_engine(source, placement, activation_dtype, kv_cache_dtype)
+        self._unmentioned = dict(self._engine.generation_config)
 
     def generate(
         self, prompt: Prompt | Sequence[Prompt], *, chat: bool = False, **options: Any
@@ -52,12 +73,14 @@ class LLM:
         """The continuation: text for text, token ids for token ids, and a list for a list.
 
         The options are `max_new_tokens` (64), `ignore_eos`, `temperature` (0, which is greedy),
-        `top_k`, `top_p` and `seed`. `chat` wraps the prompt in the model's template.
+        `top_k`, `top_p`, `repetition_penalty` (the model's) and `seed`. `chat` wraps the prompt in
+        the model's template, where control tokens in it stay text unless `parse_special`.
         """
+        require_prompt(prompt)
         is_single = isinstance(prompt, str) or (len(prompt) > 0 and _is_token(prompt[0]))
         prompts: Any = [prompt] if is_single else prompt
         pieces: list[list[Any]] = [[] for _ in prompts]
-        for number, piece in self._pieces(prompts, chat, options):
+        for number, piece in self._pieces(prompts, {"chat": chat, **options}):
             pieces[number].append(piece)
         pairs = zip(prompts, pieces, strict=True)
         results = ["".join(new) if isinstance(given, str) else new for given, new in pairs]
@@ -65,43 +88,62 @@ class LLM:
 
     def stream(self, prompt: Prompt, *, chat: bool = False, **options: Any) -> Iterator[Any]:
         """`generate` for one prompt, piece by piece as the tokens come."""
-        return (piece for _, piece in self._pieces([prompt], chat, options) if piece != "")
+        pieces = self._pieces([prompt], {"chat": chat, **options})
+        return (piece for _, piece in pieces if piece != "")
 
     def logits(self, tokens: Sequence[int]) -> "torch.Tensor":
         """f32 [tokens, vocabulary]: at each position, the scores for the next token."""
         import torch
 
-        return torch.from_numpy(score(self._engine, tokens))
+        if isinstance(tokens, str):
+            raise wrong_type("tokens", "a list of token ids", tokens)
+        return torch.from_numpy(score(self._engine, encode_prompt(None, tokens)))
 
     def _pieces(
-        self, prompts: Sequence[Prompt], chat: bool, options: dict[str, Any]
+        self, prompts: Sequence[Prompt], given: dict[str, Any]
     ) -> Iterator[tuple[int, str | int]]:
-        encoded = [encode_prompt(self._engine.tokenizer, prompt, chat=chat) for prompt in prompts]
-        tokens = self._generation(**options).run(encoded)
-        decoders = [
-            require_tokenizer(self._engine.tokenizer).continuation_decoder(ids)
-            if isinstance(p, str)
-            else int
-            for p, ids in zip(prompts, encoded, strict=True)
+        options, sampling = take_options(given, GenerateOptions, Sampling)
+        engine, tokenizer = self._engine, self._engine.tokenizer
+        encoded = [
+            encode_prompt(tokenizer, prompt, chat=options.chat, parse_special=options.parse_special)
+            for prompt in prompts
         ]
-        return ((number, decoders[number](token)) for number, token in tokens)
+        end_tokens = () if options.ignore_eos else engine.end_tokens
+        sampling = self._with_models_settings(sampling, given)
+        tokens = Generation(engine, sampling, options.max_new_tokens, end_tokens).run(encoded)
+        texts = {
+            number: require_tokenizer(tokenizer).detokenizer(encoded[number])
+            for number, prompt in enumerate(prompts)
+            if isinstance(prompt, str)
+        }
 
-    def _generation(
-        self,
-        *,
-        max_new_tokens: int = DEFAULT_NEW_TOKENS,
-        ignore_eos: bool = False,
-        **sampling_options: Any,
-    ) -> Generation:
-        if max_new_tokens < 0:
-            raise InputError(f"max-new-tokens must be 0 or more, not {max_new_tokens}")
-        sampling, exported_k = Sampling(**sampling_options), self._engine.limits.top_k
-        if sampling.temperature and exported_k and (sampling.top_k or math.inf) > exported_k:
+        def pieces() -> Iterator[tuple[int, str | int]]:
+            for number, token in tokens:
+                yield number, texts[number].add(token) if number in texts else token
+            for number, text in texts.items():
+                yield number, text.rest()
+
+        return pieces()
+
+    def _with_models_settings(self, sampling: Sampling, given: Mapping[str, Any]) -> Sampling:
+        """Applies the publisher's penalty, and names once each setting that is left aside."""
+        if sampling.repetition_penalty is None:
+            penalty = self._engine.generation_config.get("repetition_penalty")
+            try:
+                sampling = replace(sampling, repetition_penalty=penalty)
+            except InputError as error:
+                raise InputError(f"in the model's own settings, {error}; give another") from None
+        settled = {"repetition_penalty", *given, *["do_sample"] * bool(sampling.temperature)}
+        if unused := [name for name in self._unmentioned if name not in settled]:
+            listed = ", ".join(f"{name}={self._unmentioned.pop(name, '')!r:.40}" for name in unused)
+            notice(f"these generation settings of the model are not applied: {listed}")
+        exported_k = self._engine.limits.top_k
+        is_wider = sampling.temperature and (sampling.top_k or math.inf) > (exported_k or 0)
+        if exported_k and (is_wider or sampling.penalizes):
             notice(
                 f"this bundle returns only its top {exported_k} tokens, so sampling is among those"
             )
-        end_tokens = () if ignore_eos else self._engine.end_tokens
-        return Generation(self._engine, sampling, max_new_tokens, end_tokens)
+        return sampling
 
 
 def open_engine(
@@ -140,16 +182,28 @@ def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
+def require_prompt(prompt: Any) -> None:
+    """Text, or a sequence. `Limits.check_prompt` looks at the ids."""
+    is_array = getattr(prompt, "ndim", 0) > 0
+    if isinstance(prompt, bytes | bytearray) or not (isinstance(prompt, Sequence) or is_array):
+        raise wrong_type("a prompt", "text or a list of token ids", prompt)
+
+
 def encode_prompt(
-    tokenizer: Tokenizer | None, prompt: Prompt, *, chat: bool = False
+    tokenizer: Tokenizer | None, prompt: Prompt, *, chat: bool = False, parse_special: bool = False
 ) -> Sequence[int]:
+    require_prompt(prompt)
     if not isinstance(prompt, str):
         if chat:
             raise InputError("the chat template applies to text, not to token ids")
+        if not all(map(_is_token, prompt)):
+            raise InputError("token ids must be a flat list of whole numbers")
         return prompt
     if chat:
-        message = {"role": "user", "content": prompt}
-        return require_tokenizer(tokenizer).encode_chat([message], reply=True)
+        messages = [{"role": "user", "content": prompt}]
+        return require_tokenizer(tokenizer).encode_chat(
+            messages, reply=True, parse_special=parse_special
+        )
     return require_tokenizer(tokenizer).encode(prompt)
 
 

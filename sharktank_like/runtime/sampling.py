@@ -1,11 +1,13 @@
 """Picks the next token."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from sharktank_like.runtime.calls import Floats
+from sharktank_like.runtime.calls import Floats, Integers
+from sharktank_like.support.arguments import check_fields
 from sharktank_like.support.errors import InputError
 
 
@@ -16,8 +18,15 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     seed: int | None = None
+    repetition_penalty: float | None = None
+    """None leaves it to the model's own settings."""
 
     def __post_init__(self) -> None:
+        check_fields(self)
+        if self.repetition_penalty is not None and not 0 < self.repetition_penalty < math.inf:
+            raise InputError(
+                f"the repetition penalty must be above 0, not {self.repetition_penalty}"
+            )
         if not 0 <= self.temperature < math.inf:
             raise InputError(f"the temperature must be 0 or more, not {self.temperature}")
         if self.top_k is not None and self.top_k < 1:
@@ -28,6 +37,24 @@ class Sampling:
             raise InputError(f"the seed must be 0 or more, not {self.seed}")
         if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
             raise InputError("top-k and top-p shape sampling, which needs a temperature above 0")
+
+    @property
+    def penalizes(self) -> bool:
+        return self.repetition_penalty not in (None, 1)
+
+    @property
+    def takes_the_best(self) -> bool:
+        return self.temperature == 0 and not self.penalizes
+
+    def penalize(self, logits: Floats, token_ids: Integers | None, seen: Sequence[int]) -> Floats:
+        """Lowers the logits of the tokens that the prompt or the continuation holds already."""
+        if not self.penalizes:
+            return logits
+        places = np.unique(seen) if token_ids is None else np.isin(token_ids, seen)
+        result, theirs = logits.copy(), logits[places]
+        penalty = np.float32(self.repetition_penalty)
+        result[places] = np.where(theirs < 0, theirs * penalty, theirs / penalty)
+        return result
 
     def generator(self, prompt_number: int) -> np.random.Generator:
         """One per prompt, so that batching does not change what is drawn."""

@@ -29,19 +29,40 @@ def render(template: str, variables: dict[str, Any]) -> str:
 
 
 def _render_here(template: str, variables: dict[str, Any]) -> str:
-    from jinja2 import sandbox
+    from jinja2 import ext, nodes, parser, sandbox
+
+    class Generation(ext.Extension):
+        """Marks the assistant's text for training, and changes nothing here."""
+
+        tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+        def parse(self, source: parser.Parser) -> nodes.Node:
+            line = next(source.stream).lineno
+            body = source.parse_statements(("name:endgeneration",), drop_needle=True)
+            return nodes.Scope(body, lineno=line)
 
     def refuse(message: str) -> NoReturn:
         raise TemplateFailure(message)
 
     environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, Generation]
     )
-    environment.filters["tojson"] = lambda value, indent=None: json.dumps(
-        value, indent=indent, ensure_ascii=False
-    )
+    environment.filters["tojson"] = _to_json
     return environment.from_string(template).render(
         variables, raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
+    )
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """With the arguments that templates are written for. Jinja's own would escape HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 

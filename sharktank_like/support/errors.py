@@ -16,6 +16,10 @@ class InputError(ValueError):
     """
 
 
+class ArgumentError(InputError, TypeError):
+    """An unknown keyword, or a value of the wrong type."""
+
+
 class LostProcessError(ConnectionError):
     """Another process of a pipeline is gone. Commands print it and exit with status 2."""
 

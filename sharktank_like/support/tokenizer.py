@@ -1,20 +1,26 @@
 """A model's tokenizer and chat template, in the form that datasets and bundles store."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sharktank_like.support.chat_template import TemplateFailure, render
+from sharktank_like.support.control_tokens import TypedTokens
+from sharktank_like.support.detokenizer import Detokenizer
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_json, read_text
 from sharktank_like.support.outputs import write_json
 from sharktank_like.support.records import from_json
 
 DEFINITION_FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
-_TEMPLATE_FILE, _SPECIAL_TOKENS_FILE = "chat_template.jinja", "special_tokens_map.json"
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -24,77 +30,138 @@ class Tokenizer:
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
     """What the template may refer to, such as `bos_token`."""
+    tool_use_template: str | None = None
+    """For a chat with tools, if the model has a template of its own for that."""
+    chat_control_tokens: tuple[str, ...] | None = None
+    """Which ordinary added tokens structure a chat. By default, those that the template holds."""
 
     @classmethod
-    def from_folder(cls, folder: Path, definition: str | None = None) -> "Tokenizer | None":
-        """Reads the files of a Hugging Face folder or a bundle, if it has them."""
-        if definition is None and not (folder / DEFINITION_FILE).exists():
+    def from_folder(cls, folder: Path) -> "Tokenizer | None":
+        """Reads what `save` wrote, if anything."""
+        if not (folder / DEFINITION_FILE).exists():
             return None
-        settings: dict[str, Any] = {}
-        for name in (_SPECIAL_TOKENS_FILE, SETTINGS_FILE):
-            if (folder / name).exists():
-                settings |= read_json(folder / name)
-        template = settings.get("chat_template")
-        if (folder / _TEMPLATE_FILE).exists():
-            template = read_text(folder / _TEMPLATE_FILE)
-        elif isinstance(template, list):
-            named = from_json(tuple[dict[str, str], ...], template, f"{folder}: chat_template")
-            template = {each.get("name"): each.get("template") for each in named}.get("default")
-        special_tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name in _SPECIAL_TOKENS
-            if (token := settings.get(name))
-        }
+        settings = read_json(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).exists() else {}
+        return cls.from_settings(read_text(folder / DEFINITION_FILE), settings, folder)
+
+    @classmethod
+    def from_settings(cls, definition: str, settings: dict[str, Any], folder: Path) -> "Tokenizer":
+        """`settings` are those of a `tokenizer_config.json` in `folder`."""
+        templates = _read_templates(folder, settings.get("chat_template"))
         record = {
-            "definition": definition or read_text(folder / DEFINITION_FILE),
-            "chat_template": template,
-            "special_tokens": special_tokens,
+            "definition": definition,
+            "chat_template": templates.get("default"),
+            "special_tokens": {
+                name: token.get("content") if isinstance(token, dict) else token
+                for name, token in settings.items()
+                if name.endswith("_token") and token and isinstance(token, str | dict)
+            },
+            "tool_use_template": templates.get("tool_use"),
+            "chat_control_tokens": settings.get("chat_control_tokens"),
         }
         return from_json(cls, record, f"the tokenizer in {folder}")
 
     def save(self, folder: Path) -> None:
         (folder / DEFINITION_FILE).write_text(self.definition, encoding="utf-8")
-        settings = {**self.special_tokens, "chat_template": self.chat_template}
+        settings: dict[str, Any] = {**self.special_tokens, "chat_template": self.chat_template}
+        if self.tool_use_template is not None:
+            named = {"default": self.chat_template, "tool_use": self.tool_use_template}
+            settings["chat_template"] = [{"name": n, "template": t} for n, t in named.items() if t]
+        if self.chat_control_tokens is not None:
+            settings["chat_control_tokens"] = self.chat_control_tokens
         write_json(folder / SETTINGS_FILE, settings)
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text is not valid UTF-8 at character {error.start}") from None
-        return self._backend.encode(text, add_special_tokens=special_tokens).ids
+        _require_unicode(text)
+        return self.backend.encode(text, add_special_tokens=special_tokens).ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]], *, reply: bool) -> list[int]:
-        """Applies the chat template; with `reply`, it ends where the assistant's turn begins."""
-        return self.encode(self._render(messages, reply), special_tokens=False)
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        reply: bool,
+        tools: Sequence[Any] | None = None,
+        documents: Sequence[Any] | None = None,
+        parse_special: bool = False,
+    ) -> list[int]:
+        """Applies the chat template; with `reply`, it ends where the assistant's turn begins.
 
-    def continuation_decoder(self, prompt: Sequence[int]) -> Callable[[int], str]:
-        """Returns a function from each token after `prompt` to the text that it completes.
-
-        A token's text depends on what precedes it, and a character may span several tokens.
+        Control tokens in what is given stay text, unless `parse_special`.
         """
-        from tokenizers.decoders import DecodeStream
-
-        stream = DecodeStream(list(prompt), skip_special_tokens=True)
-        return lambda token: stream.step(self._backend, token) or ""
-
-    @cached_property
-    def _backend(self) -> Any:
-        import tokenizers
-
-        try:
-            backend = tokenizers.Tokenizer.from_str(self.definition)
-        except Exception as error:  # the library raises nothing more specific
-            raise InputError(f"the model's {DEFINITION_FILE} is damaged: {error}") from None
-        backend.no_truncation()
-        backend.no_padding()
-        return backend
-
-    def _render(self, messages: Sequence[Mapping[str, str]], reply: bool) -> str:
-        if self.chat_template is None:
+        template = (tools is not None and self.tool_use_template) or self.chat_template
+        if template is None:
             raise InputError("this model has no chat template; give it a plain prompt")
-        variables = {**self.special_tokens, "messages": messages, "add_generation_prompt": reply}
+        given = {"messages": list(map(_tidied, messages)), "tools": tools, "documents": documents}
+        control_tokens = [] if parse_special else self._control_tokens(template)
+        typed = TypedTokens(control_tokens, template + json.dumps(given, ensure_ascii=False))
+        marked = {name: typed.mark(value) for name, value in given.items()}
         try:
-            return render(self.chat_template, variables)
+            text = render(template, self.special_tokens | marked | {"add_generation_prompt": reply})
         except TemplateFailure as error:
             raise InputError(f"the model's chat template failed: {error}") from None
+        _require_unicode(text)
+        return typed.encode(text, self.backend)
+
+    def detokenizer(self, prompt: Sequence[int]) -> Detokenizer:
+        return Detokenizer(self.backend, prompt)
+
+    @cached_property
+    def backend(self) -> Any:
+        return parse_definition(self.definition)
+
+    def _control_tokens(self, template: str) -> list[str]:
+        listed = template if self.chat_control_tokens is None else self.chat_control_tokens
+        return [
+            token.content
+            for token in self.backend.get_added_tokens_decoder().values()
+            if token.special or (token.content in listed and not token.content.isspace())
+        ]
+
+
+def saved_files(folder: Path, *other_settings: str) -> set[str]:
+    """The tokenizer's files in a folder, if `save` wrote them. Other tools write more settings."""
+    try:
+        settings = read_json(folder / SETTINGS_FILE)
+    except InputError:
+        return set()
+    others = {name for name in settings if not name.endswith("_token")} - {"chat_control_tokens"}
+    is_ours = others == {"chat_template", *other_settings}
+    return {DEFINITION_FILE, SETTINGS_FILE} if is_ours else set()
+
+
+def parse_definition(definition: str) -> Any:
+    import tokenizers
+
+    try:
+        backend = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(f"the model's {DEFINITION_FILE} is damaged: {error}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _read_templates(folder: Path, in_settings: object) -> dict[Any, Any]:
+    """By name. Files come before the settings."""
+    paths = {name: folder / file for name, file in TEMPLATE_FILES.items()}
+    if in_files := {name: read_text(path) for name, path in paths.items() if path.exists()}:
+        return in_files
+    if isinstance(in_settings, list):
+        named = from_json(tuple[dict[str, str], ...], in_settings, f"{folder}: chat_template")
+        return {each.get("name"): each.get("template") for each in named}
+    return in_settings if isinstance(in_settings, dict) else {"default": in_settings}
+
+
+def _tidied(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates expect no nulls, and look for reasoning under either of two names."""
+    tidy = {key: value for key, value in message.items() if value is not None}
+    reasoning = next((tidy[key] for key in _REASONING_KEYS if key in tidy), None)
+    if reasoning is None:
+        return tidy
+    return {"thinking": reasoning, **tidy, "reasoning_content": reasoning}
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text is not valid UTF-8 at character {error.start}") from None
