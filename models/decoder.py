@@ -23,7 +23,7 @@ from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import float_type_name
 from sharktank_like.support.tokenizer import Tokenizer
-from sharktank_like.types.dataset import Dataset
+from sharktank_like.types.dataset import NAME, SCHEME, Dataset
 from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.theta import Theta
 
@@ -110,6 +110,9 @@ class Model:
     end_tokens: tuple[int, ...] = ()
     generation_config: dict[str, Any] = field(default_factory=dict)
     """The publisher's settings for generating, by their names in `transformers`."""
+    name: str | None = None
+    scheme: str | None = None
+    """What `quantize` last applied, if anything."""
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Model":
@@ -129,6 +132,7 @@ class Model:
             records.from_json(
                 dict[str, Any], properties.get("generation_config", {}), "generation_config"
             ),
+            *(str(properties[key]) if properties.get(key) else None for key in (NAME, SCHEME)),
         )
 
     def cache_dtype(self, asked: str | None, default: str) -> str:
@@ -150,6 +154,5 @@ class Model:
             "tokenizer": self.tokenizer and records.to_json(self.tokenizer),
             "end_tokens": list(self.end_tokens),
         }
-        if self.generation_config:
-            properties["generation_config"] = self.generation_config
-        return Dataset(properties, self.theta)
+        more = {"generation_config": self.generation_config, NAME: self.name, SCHEME: self.scheme}
+        return Dataset(properties | {k: v for k, v in more.items() if v}, self.theta)

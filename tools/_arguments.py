@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.export.options import ExportOptions
+from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_text
 from sharktank_like.support.outputs import refuse_overwriting
@@ -19,6 +20,13 @@ def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def path(text: str) -> Path:
+    try:
+        return as_path(text, "it")
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def integers(text: str) -> tuple[int, ...]:
@@ -48,8 +56,8 @@ def with_config(args: argparse.Namespace, source: str | None, output: Any = None
         return source
     if source is None:
         raise InputError("--config describes a torch file, and none is named")
-    for path in (source, args.config) if output else ():
-        refuse_overwriting(path, output)
+    for each in (source, args.config) if output else ():
+        refuse_overwriting(each, output)
 
     from sharktank_like.checkpoints.sources import load
 
@@ -99,7 +107,7 @@ def add_prompts(parser: argparse.ArgumentParser, purpose: str, *, several: bool 
     common: dict[str, Any] = {"dest": "prompt", "action": "append" if several else "store"}
     group.add_argument("--prompt", metavar="TEXT", help=purpose, **common)
     group.add_argument(
-        "--prompt-file", type=Path, metavar="FILE", help="the same, from a file", **common
+        "--prompt-file", type=path, metavar="FILE", help="the same, from a file", **common
     )
     group.add_argument(
         "--tokens", type=integers, metavar="N,N", help="the same, as token ids", **common

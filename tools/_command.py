@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from sharktank_like.support import launcher
 from sharktank_like.support.errors import InputError, ValidationError
+from sharktank_like.support.flags import as_argument
 from sharktank_like.support.reporting import logger
 
 VALIDATION_FAILED, BAD_INPUT = 1, 2
@@ -30,6 +31,8 @@ class Command:
 
     def __call__(self, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
         args = self._parse(list(sys.argv[1:] if argv is None else argv), prog)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a path or a text that it cannot encode
+            sys.stdout.reconfigure(errors="backslashreplace")
         handler, level = logging.StreamHandler(), logger.level
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
@@ -74,6 +77,13 @@ def add_switch(parser: "argparse._ActionsContainer", flag: str, description: str
 
 def show(args: argparse.Namespace, record: object, text: str) -> None:
     print(json.dumps(record, indent=2) if args.json else text)
+
+
+def suggest(command: str, *arguments: object, flags: str = "") -> None:
+    """Names the usual next command, after the result."""
+    sys.stdout.flush()
+    words = ["sharktank-like", command, *map(as_argument, arguments), flags]
+    logger.info("Next: %s", " ".join(words).rstrip())
 
 
 def _first_process_prints() -> AbstractContextManager[object]:

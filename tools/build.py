@@ -2,11 +2,13 @@
 
 import argparse
 
+from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, show
+from sharktank_like.tools._next_steps import suggest_running
 from sharktank_like.tools._quantization import add_quantization
 
 
@@ -30,7 +32,8 @@ def run(args: argparse.Namespace) -> None:
     report = build(
         source, args.output, prompt=prompt, compiler_flags=args.compiler_flags, **options
     )
-    sample = sample_completion(args.output, prompt, Placement(args.device, args.threads))
+    placement = Placement(args.device, args.threads)
+    sample = sample_completion(args.output, prompt, placement)
     lines = [
         str(report),
         "",
@@ -39,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
     ]
     record = {**report.to_json(), "bundle": args.output, "sample": sample and vars(sample)}
     show(args, record, "\n".join(lines))
+    suggest_running(Bundle(args.output), placement)
 
 
 main = Command(__doc__, add_arguments, run, takes_compiler_flags=True)

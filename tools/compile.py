@@ -4,7 +4,8 @@ import argparse
 
 from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.compiler import compile_bundle
-from sharktank_like.tools._command import Command, show
+from sharktank_like.runtime.readme import write_readme
+from sharktank_like.tools._command import Command, show, suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     bundle = Bundle(args.bundle)
     compile_bundle(bundle, args.compiler_flags)
+    write_readme(bundle)
     modules = [str(bundle.folder / stage.vmfb) for stage in bundle.manifest.stages]
     show(args, {"modules": modules}, f"Compiled {', '.join(modules)}")
+    if bundle.manifest.origin.has_weights:
+        suggest("validate", bundle.folder)
+    else:
+        suggest("inspect", bundle.folder)
 
 
 main = Command(__doc__, add_arguments, run, takes_compiler_flags=True)

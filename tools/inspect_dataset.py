@@ -24,10 +24,13 @@ def run(args: argparse.Namespace) -> None:
         return
 
     from sharktank_like.checkpoints.sources import load
+    from sharktank_like.types.dataset import NAME, SCHEME
 
     dataset = load(args.model, config=args.config)
     leaves = dataset.root_theta.flatten()
+    about = {key: dataset.properties.get(key) for key in (NAME, SCHEME, "generation_config")}
     record = {
+        **about,
         "config": dataset.properties.get("config"),
         "bytes": dataset.nbytes,
         "leaves": {
@@ -36,15 +39,19 @@ def run(args: argparse.Namespace) -> None:
     }
     tokenizer = "with" if dataset.properties.get("tokenizer") else "without"
     summary = f"{len(leaves)} leaves, {format_bytes(dataset.nbytes)}, {tokenizer} a tokenizer"
-    show(args, record, f"{dataset.root_theta}\n\n{summary}")
+    labels = zip(("model", "scheme", "generation"), about.values(), strict=True)
+    lines = [f"{label:12}{value}" for label, value in labels if value]
+    show(args, record, "\n".join([f"{dataset.root_theta}\n", *lines, summary]))
 
 
 def _describe_bundle(bundle: Bundle) -> str:
     manifest = bundle.manifest
     origin, options, compilation = manifest.origin, manifest.options, manifest.compilation
     lines = [
+        *([f"model       {manifest.model_name}"] if manifest.model_name else []),
         f"source      {origin.source or 'the dataset in the bundle'}",
-        f"scheme      {origin.quantization.scheme}",
+        f"scheme      {manifest.describe_scheme()}",
+        *(f"  {count:5} layers of {text}" for text, count in manifest.layer_formats.items()),
         f"target      {manifest.target}, "
         + (f"compiled by IREE {compilation.iree_version}" if compilation else "not compiled"),
         f"types       {manifest.activation_dtype} activations, {manifest.kv_cache_dtype} cache",

@@ -15,7 +15,9 @@ from sharktank_like.tools._command import Command, show
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR-or-SOURCE", help=arguments.MODEL_HELP)
     arguments.add_config(parser)
-    parser.add_argument("--text", metavar="FILE", required=True, help="the text to score")
+    parser.add_argument(
+        "--text", type=arguments.path, metavar="FILE", required=True, help="the text to score"
+    )
     parser.add_argument(
         "--baseline", metavar="SOURCE", help="adds KL divergence and top-1 agreement"
     )

@@ -1,12 +1,13 @@
 """Quantize a model, and save it as one .irpa dataset or as a compressed-tensors folder."""
 
 import argparse
-from pathlib import Path
 
+from sharktank_like.export.publishing import refuse_bundle_file
 from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.support.arguments import as_path
 from sharktank_like.support.outputs import refuse_overwriting, replacing
 from sharktank_like.tools import _arguments as arguments
-from sharktank_like.tools._command import Command, show
+from sharktank_like.tools._command import Command, show, suggest
 from sharktank_like.tools._quantization import add_quantization
 
 
@@ -32,16 +33,18 @@ def run(args: argparse.Namespace) -> None:
     from sharktank_like.quantization.schemes import apply_scheme, with_default_scheme
 
     options = QuantizeOptions(**arguments.given(args, QuantizeOptions))
+    output = as_path(args.output, "the output")
     for path in filter(None, (args.source, options.calibration)):
-        refuse_overwriting(path, args.output)
+        refuse_overwriting(path, output)
+    refuse_bundle_file(output)
     dataset = load(arguments.with_config(args, args.source, args.output))
     options, report = with_default_scheme(options, dataset), QuantizationReport()
     # Either way, an output that cannot be written is refused before a long calibration.
     if args.format == "irpa":
-        with replacing(Path(args.output)) as temporary:
+        with replacing(output) as temporary:
             temporary.touch()
             apply_scheme(dataset, options, report).save(temporary)
-        quantized = load(Path(args.output).absolute())
+        quantized = load(output.absolute())
     else:
         compressed_folder.check_destination(args.output)
         quantized = apply_scheme(dataset, options, report)
@@ -49,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
     report.measure_weights(quantized.root_theta)
     record = {"dataset": args.output, "scheme": options.scheme, **report.to_json()}
     show(args, record, f"Wrote {args.output} with the scheme {options.scheme}: {report}")
+    suggest("build", output, flags="-o bundle")
 
 
 main = Command(__doc__, add_arguments, run)

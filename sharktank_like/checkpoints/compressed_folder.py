@@ -17,17 +17,16 @@ from sharktank_like.models.families.translation import Translation
 from sharktank_like.models.nodes import notice_idle_quantizers, slots_of
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike, read_json
+from sharktank_like.support.generation_config import GENERATION_FILE
 from sharktank_like.support.outputs import replace_folder, scratch_beside, write_json
-from sharktank_like.support.tokenizer import SETTINGS_FILE
+from sharktank_like.support.tokenizer import SETTINGS_FILE, saved_files
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.tensors import PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
 _MARK = {"written_by": "sharktank-like"}
-_OUR_FILES = re.compile(
-    r"(config|tokenizer|tokenizer_config|model\.safetensors\.index)\.json|model.*\.safetensors"
-)
+_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 _HEADING = "compressed-tensors cannot hold this model"
 
 
@@ -53,19 +52,23 @@ def write_compressed_tensors(dataset: Dataset, folder: PathLike) -> None:
         staging.mkdir()
         write_safetensors(staging, planes)
         write_json(staging / "config.json", config)
+        if model.generation_config:
+            settings = {**model.generation_config, "eos_token_id": config["eos_token_id"], **_MARK}
+            write_json(staging / GENERATION_FILE, settings)
         if model.tokenizer is not None:
             model.tokenizer.save(staging)
             settings = read_json(staging / SETTINGS_FILE)
             # Otherwise transformers picks a class by the family, which may split text its own way.
             settings["tokenizer_class"] = "PreTrainedTokenizerFast"
             write_json(staging / SETTINGS_FILE, settings)
-        replace_folder(staging, destination, _OUR_FILES)
+        replace_folder(staging, destination, _our_files(destination))
 
 
 def check_destination(folder: PathLike) -> None:
     """Lets a command refuse the folder before it spends time on quantizing."""
     path = Path(folder).expanduser().resolve()
-    if path.exists() and (not path.is_dir() or (any(path.iterdir()) and not _is_ours(path))):
+    is_free = not path.exists() or (path.is_dir() and not any(path.iterdir()))
+    if not is_free and not _is_ours(path / "config.json"):
         raise InputError(
             f"{folder} is neither an empty folder nor an earlier compressed-tensors output; "
             "choose another"
@@ -74,11 +77,19 @@ def check_destination(folder: PathLike) -> None:
         raise InputError(f"{folder} is replaced as a whole, so run this from outside it")
 
 
-def _is_ours(folder: Path) -> bool:
+def _is_ours(config_file: Path) -> bool:
+    """`transformers` keeps our mark when it saves the model again, and adds its own."""
     try:
-        return _MARK.items() <= read_json(folder / "config.json").items()
+        config = read_json(config_file)
     except InputError:
         return False
+    return _MARK.items() <= config.items() and "transformers_version" not in config
+
+
+def _our_files(folder: Path) -> set[str]:
+    configs = {name for name in ("config.json", GENERATION_FILE) if _is_ours(folder / name)}
+    weights = {path.name for path in folder.glob("model*") if _WEIGHT_FILES.fullmatch(path.name)}
+    return configs | weights | saved_files(folder, "tokenizer_class")
 
 
 def _without_idle_quantizers(model: Model) -> Model:

@@ -3,18 +3,17 @@
 import hashlib
 import re
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 from sharktank_like.export.manifest import FORMAT_VERSION, Device, Manifest, Probe, Stage
 from sharktank_like.support import irpa, records
+from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.files import PathLike, read_json, require_file
-from sharktank_like.support.flags import as_flags
-from sharktank_like.support.outputs import replace_folder, scratch_beside, write_json
+from sharktank_like.support.flags import as_argument, as_flags
+from sharktank_like.support.outputs import unused_path, write_json
 from sharktank_like.support.tokenizer import DEFINITION_FILE, SETTINGS_FILE
 
 MANIFEST = "manifest.json"
@@ -23,27 +22,26 @@ CONFIG = "config.json"
 STEPS = "steps.json"
 KERNELS = "kernels.json"
 DATASET = "dataset.irpa"
+README = "README.md"
+SELF_CHECK = "self_check.json"
 SEAL_ENTRY = "__sharktank_like_seal__"
 
 _OUR_STAGE_FILES = re.compile(
     r"model(\.stage\d+)?\.(mlir|vmfb)|parameters(\.stage\d+)?(\.rank\d+)?\.irpa"
 )
-_OUR_OTHER_FILES = (
-    MANIFEST,
-    PROBES,
-    CONFIG,
-    STEPS,
-    KERNELS,
-    DATASET,
-    DEFINITION_FILE,
-    SETTINGS_FILE,
-)
-_OUR_FILES = re.compile("|".join([_OUR_STAGE_FILES.pattern, *map(re.escape, _OUR_OTHER_FILES)]))
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a bundle may have a file of this name."""
+    fixed = (MANIFEST, PROBES, CONFIG, STEPS, KERNELS, DATASET, README, SELF_CHECK)
+    return name in (*fixed, DEFINITION_FILE, SETTINGS_FILE) or bool(
+        _OUR_STAGE_FILES.fullmatch(name)
+    )
 
 
 def is_bundle(path: PathLike) -> bool:
     """Other tools write a `manifest.json` too, so that file alone is no proof."""
-    folder = Path(path)
+    folder = as_path(path, "the source")
     return (folder / MANIFEST).is_file() and any(
         _OUR_STAGE_FILES.fullmatch(file.name) for file in folder.iterdir()
     )
@@ -51,13 +49,15 @@ def is_bundle(path: PathLike) -> bool:
 
 class Bundle:
     def __init__(self, folder: PathLike) -> None:
-        self.folder = Path(folder)
+        self.folder = as_path(folder, "the bundle")
         path = self.folder / MANIFEST
         if not path.exists():
             problem = f"it has no {MANIFEST}" if self.folder.exists() else "it does not exist"
             raise InputError(f"{folder} is not a bundle: {problem}; make one with `build`")
         record = read_json(path)
-        if record.get("format_version") != FORMAT_VERSION:
+        if "format_version" not in record:
+            raise InputError(f"{folder} is not a bundle: its {MANIFEST} is another tool's")
+        if record["format_version"] != FORMAT_VERSION:
             raise InputError(
                 f"{folder} has format version {record.get('format_version')}, and this release "
                 f"reads version {FORMAT_VERSION}; upgrade sharktank-like"
@@ -73,14 +73,14 @@ class Bundle:
         path = self.folder / PROBES
         return records.from_json(dict[str, dict[str, Probe]], read_json(path), str(path))
 
-    def rebuild_command(self) -> str:
-        """Makes the same bundle for this machine, with this IREE."""
-        origin = self.manifest.origin
-        options = replace(self.manifest.options, target="cpu", gpu_kernels=None)
-        if origin.source is None:  # the dataset is inside, so the folder cannot be the output
-            words = [str(self.folder / DATASET), "-o", f"{self.folder}-rebuilt"]
-        else:
-            words = [origin.source, "-o", str(self.folder)]
+    def rebuild_command(self, *, for_this_cpu: bool = True) -> str:
+        """Makes the same bundle with this IREE, in a new folder beside it."""
+        origin, options, folder = self.manifest.origin, self.manifest.options, self.folder.resolve()
+        if for_this_cpu:
+            options = replace(options, target="cpu", gpu_kernels=None)
+        suffix = "cpu" if for_this_cpu and self.manifest.gpu_driver else "rebuilt"
+        output = unused_path(folder.with_name(f"{folder.name}-{suffix}"))
+        words = [origin.source or str(folder / DATASET), "-o", str(output)]
         flags = [*as_flags(origin.quantization), *as_flags(options)]
         return shlex.join(["sharktank-like", "build", *words, *flags])
 
@@ -96,7 +96,7 @@ class Bundle:
         if compilation.iree_version.split(".")[:2] != runtime.split(".")[:2]:
             raise InputError(
                 f"{self.folder} was compiled by IREE {compilation.iree_version}, and this is "
-                f"IREE {runtime}; run `{self.rebuild_command()}`"
+                f"IREE {runtime}; {self._build_again}"
             )
 
     def require_files(self, stage: Stage) -> None:
@@ -108,7 +108,7 @@ class Bundle:
             try:
                 stored = irpa.read(self.folder / device.archive)
             except InputError as error:
-                raise InputError(f"{error}; run `{self.rebuild_command()}`") from None
+                raise InputError(f"{error}; {self._build_again}") from None
             problems = [
                 f"{name} is {stored[name].type if name in stored else 'missing'}, not {expected}"
                 for name, expected in device.parameters.items()
@@ -124,30 +124,16 @@ class Bundle:
                 self._refuse_archive(device, ["it was exported from other weights, or otherwise"])
 
     @property
+    def _build_again(self) -> str:
+        return f"run `{self.rebuild_command(for_this_cpu=False)}`"
+
+    @property
     def _compile_again(self) -> str:
-        return f"run `sharktank-like compile {shlex.quote(str(self.folder))}`"
+        return f"run `sharktank-like compile {as_argument(self.folder)}`"
 
     def _refuse_archive(self, device: Device, problems: list[str]) -> None:
         heading = f"{self.folder / device.archive} is not this bundle's"
-        raise_problems(f"{heading}; run `{self.rebuild_command()}`", problems)
-
-
-@contextmanager
-def staged(output: PathLike) -> Iterator[Path]:
-    """Yields a hidden folder to fill, which is removed unless `publish` has put it in place."""
-    output = Path(output).resolve()
-    if output.exists() and not is_bundle(output) and (output.is_file() or any(output.iterdir())):
-        raise InputError(f"{output} is neither a bundle nor an empty folder; choose another output")
-    if Path.cwd().is_relative_to(output):
-        raise InputError(f"{output} is replaced as a whole, so run this from outside it")
-    with scratch_beside(output) as folder:
-        folder.mkdir()
-        yield folder
-
-
-def publish(folder: Path, output: PathLike) -> Bundle:
-    replace_folder(folder, Path(output).resolve(), _OUR_FILES)
-    return Bundle(output)
+        raise_problems(f"{heading}; {self._build_again}", problems)
 
 
 def digest_of(path: Path) -> str:

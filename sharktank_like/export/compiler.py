@@ -82,6 +82,9 @@ def compile_bundle(bundle: Bundle, extra_flags: Sequence[str] = ()) -> None:
     ours = [flag for flag in bundle.manifest.target_flags if _flag_name(flag) not in overridden]
     flags = (*ours, *extra_flags)
     compilation = Compilation(metadata.version("iree-base-compiler"), flags)
+    for vmfb in (bundle.folder / stage.vmfb for stage in bundle.manifest.stages):
+        if bundle.manifest.compilation is None and vmfb.exists():
+            raise InputError(f"we did not write {vmfb}, so it is not replaced; move it away")
     with ExitStack() as all_or_none:
         modules = {
             bundle.folder / stage.mlir: all_or_none.enter_context(

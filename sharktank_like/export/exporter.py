@@ -1,6 +1,8 @@
 """Writes a bundle's files, all but the compiled module."""
 
 import hashlib
+import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,12 +27,14 @@ from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.nodes import notice_idle_quantizers
 from sharktank_like.ops.gpu.linear import TILE_ROWS
 from sharktank_like.ops.registry import Target
+from sharktank_like.quantization.schemes import is_quantized
 from sharktank_like.sharding.ranks import split_model
 from sharktank_like.sharding.stages import split_blocks
 from sharktank_like.support import irpa, records
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import as_flags
 from sharktank_like.support.outputs import write_json
+from sharktank_like.support.reporting import timed
 
 
 def export_model(
@@ -49,10 +53,11 @@ def export_model(
     plans = [
         StagePlan(ranks, run, options, activation_dtype, cache_dtype, max_seq_len) for run in runs
     ]
-    written = [
-        trace_stage(plan, n, origin, target, with_probes=origin.has_weights)
-        for n, plan in enumerate(plans)
-    ]
+    with timed("Tracing the model"):
+        written = [
+            trace_stage(plan, n, origin, target, with_probes=origin.has_weights)
+            for n, plan in enumerate(plans)
+        ]
     triton_kernels: dict[str, MachineCode] = {}
     for module, stage in written:
         triton_kernels |= module.write_mlir(folder / stage.mlir)
@@ -79,6 +84,9 @@ def export_model(
         stages=tuple(stage for _, stage in written),
         triton_kernels=triton_kernels,
         generation_config=model.generation_config,
+        model_name=model.name,
+        scheme=model.scheme if is_quantized(model.theta) else "none",
+        layer_formats=_layer_formats(model),
     )
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
@@ -122,6 +130,16 @@ def trace_stage(
         for rank, suffix in enumerate(suffixes)
     )
     return module, Stage(f"model{stage}.mlir", f"model{stage}.vmfb", module.signatures, devices)
+
+
+def _layer_formats(model: Model) -> dict[str, int]:
+    formats = Counter[str]()
+    for name, node in model.decoder.nodes().items():
+        weight, inputs = (model.theta.optional_tensor(name, key) for key in ("weight", "q_input"))
+        if weight is not None and "q_input" in node.slots():
+            without_shape = re.sub(r"\[[\d, ]*\]", "", weight.describe(), count=1)
+            formats[without_shape + (f"; inputs {inputs.describe()}" if inputs else "")] += 1
+    return dict(formats.most_common())
 
 
 def _seal(origin: Origin, plan: StagePlan, suffix: str) -> str:

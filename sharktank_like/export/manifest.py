@@ -11,6 +11,18 @@ FORMAT_VERSION = 1
 MODULE_NAME = "module"
 TOKENS_PER_CALL = 512
 """The most that the runtime puts in a row of one call, which bounds scratch memory."""
+ABI_TYPE_NAMES = {
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "f8E4M3FN",
+    "float8_e4m3fnuz": "f8E4M3FNUZ",
+    "float8_e5m2": "f8E5M2",
+    "int8": "i8",
+    "int32": "i32",
+    "int64": "i64",
+}
+"""What IREE calls the types of ports."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +173,15 @@ class Manifest:
     triton_kernels: dict[str, MachineCode] = field(default_factory=dict)
     """These are compiled at export, so their machine code is known from then on."""
     generation_config: dict[str, Any] = field(default_factory=dict)
+    model_name: str | None = None
+    scheme: str | None = None
+    """The one that made the dataset, at export or before. None if that is not known."""
+    layer_formats: dict[str, int] = field(default_factory=dict)
+    """How many linear layers are stored each way."""
+
+    def describe_scheme(self) -> str:
+        at_export = self.origin.quantization.scheme
+        return self.scheme or (at_export if at_export not in (None, "none") else "as in the source")
 
     @property
     def gpu_driver(self) -> str | None:

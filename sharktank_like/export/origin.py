@@ -12,7 +12,7 @@ from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.quantization.schemes import apply_scheme, with_default_scheme
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
-from sharktank_like.types.dataset import Dataset
+from sharktank_like.types.dataset import NAME, Dataset
 
 
 def prepare(source: Source, quantization: QuantizeOptions, steps: Steps) -> tuple[Model, Origin]:
@@ -32,7 +32,8 @@ def prepare(source: Source, quantization: QuantizeOptions, steps: Steps) -> tupl
     samples = quantization.needs_calibration and bundle.digest_of(
         Path(str(quantization.calibration))
     )
-    kept = steps.run("Quantizing", (fingerprint, quantization, samples), quantize)
+    inputs = fingerprint, dataset.properties.get(NAME), quantization, samples
+    kept = steps.run("Quantizing", inputs, quantize)
     return Model.of(Dataset.load(path)), Origin(None, kept, QuantizeOptions("none"))
 
 

@@ -2,18 +2,14 @@
 
 from collections.abc import Iterable
 
-import torch
-
+from sharktank_like.export.manifest import ABI_TYPE_NAMES
 from sharktank_like.ops.mlir import Value
 from sharktank_like.ops.tracing import ELEMENT_TYPES, Buffer, Trace
+from sharktank_like.types.dtypes import parse_dtype
 
 VIEW, FENCE = "!hal.buffer_view", "!hal.fence"
 
-ABI_TYPES = ELEMENT_TYPES | {
-    torch.float8_e4m3fn: "f8E4M3FN",
-    torch.float8_e4m3fnuz: "f8E4M3FNUZ",
-    torch.float8_e5m2: "f8E5M2",
-}
+ABI_TYPES = ELEMENT_TYPES | {parse_dtype(ours): name for ours, name in ABI_TYPE_NAMES.items()}
 """What callers pass. Inside the module, these are plain bytes."""
 
 

@@ -11,8 +11,9 @@ from sharktank_like.quantization.report import QuantizationReport
 from sharktank_like.quantization.rounding import dynamic_quantizer, round_weight
 from sharktank_like.quantization.samples import read_samples
 from sharktank_like.quantization.selection import Plan, plan_schemes
+from sharktank_like.support.arguments import take_options
 from sharktank_like.support.reporting import notice
-from sharktank_like.types.dataset import Dataset
+from sharktank_like.types.dataset import SCHEME, Dataset
 from sharktank_like.types.tensors import PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
@@ -22,7 +23,8 @@ def quantize(source: Source, scheme: str | None = None, **options: Any) -> Datas
 
     The keywords are the command's flags. `override` may be a dict from patterns to schemes.
     """
-    return apply_scheme(load(source), QuantizeOptions(scheme, **options))
+    (chosen,) = take_options({"scheme": scheme, **options}, QuantizeOptions)
+    return apply_scheme(load(source), chosen)
 
 
 def with_default_scheme(options: QuantizeOptions, dataset: Dataset) -> QuantizeOptions:
@@ -52,7 +54,8 @@ def apply_scheme(
         theta = _round_on_demand(model.theta, plan, report)
     for line in report.fallback_lines():
         notice(line)
-    quantized = Dataset(dataset.properties, theta)
+    applied = {SCHEME: options.scheme} if plan and options.scheme != "none" else {}
+    quantized = Dataset(dataset.properties | applied, theta)
     report.bytes_before, report.bytes_after = dataset.nbytes, quantized.nbytes
     return quantized
 

@@ -3,18 +3,19 @@
 import platform
 import re
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sharktank_like import ops
 from sharktank_like.checkpoints.sources import Source
-from sharktank_like.export.bundle import STEPS, Bundle, digest_of, publish, staged
+from sharktank_like.export.bundle import README, SELF_CHECK, STEPS, Bundle, digest_of
 from sharktank_like.export.compiler import compile_bundle
 from sharktank_like.export.exporter import export_model
 from sharktank_like.export.manifest import Compilation, Origin
 from sharktank_like.export.options import ExportOptions
 from sharktank_like.export.origin import prepare, prepare_shapes
+from sharktank_like.export.publishing import our_files, publish, require_room, staged
 from sharktank_like.export.steps import Steps
 from sharktank_like.export.targets import choose_target
 from sharktank_like.models.decoder import Model
@@ -23,13 +24,16 @@ from sharktank_like.ops.registry import Target
 from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import Prompt
-from sharktank_like.runtime.validation.bundles import validate_bundle
+from sharktank_like.runtime.readme import write_readme
+from sharktank_like.runtime.validation.bundles import validate_and_record
 from sharktank_like.runtime.validation.report import Report
 from sharktank_like.runtime.validation.scenario import choose_prompt
 from sharktank_like.support import records
-from sharktank_like.support.errors import ValidationError
+from sharktank_like.support.arguments import as_path, as_texts, take_options
+from sharktank_like.support.errors import InputError, ValidationError
 from sharktank_like.support.files import PathLike
-from sharktank_like.support.outputs import refuse_overwriting
+from sharktank_like.support.outputs import refuse_overwriting, unused_path
+from sharktank_like.support.reporting import notice
 from sharktank_like.types.dataset import Dataset
 
 
@@ -46,25 +50,27 @@ def build(
     Steps that would give what is in `output` already are skipped.
     A bundle that fails validation raises `ValidationError`, and does not replace `output`.
     """
-    quantization, export = _take(QuantizeOptions, options), _take(ExportOptions, options)
-    placement = _take(Placement, options)
-    for name in options:
-        raise TypeError(f"build() got an unexpected keyword argument {name!r}")
+    quantization, export, placement = take_options(
+        options, QuantizeOptions, ExportOptions, Placement
+    )
+    output, flags = as_path(output, "the output"), as_texts(compiler_flags, "compiler_flags")
     if not isinstance(source, Dataset):
         refuse_overwriting(source, output)
 
     with staged(output) as folder:
-        steps = Steps(folder, earlier=Path(output))
+        steps = Steps(folder, earlier=output)
         model, origin = prepare(source, quantization, steps)
         bundle = _export(steps, model, origin, export)
+        require_room(folder, output)
         tokens = choose_prompt(bundle, prompt)
-        _compile(steps, bundle, compiler_flags)
+        _compile(steps, bundle, flags)
         report = _validate(steps, bundle, model, tokens, placement)
+        write_readme(bundle)
         if not report.passed:
-            kept = _keep_for_study(folder, Path(output).resolve())
+            kept = _keep_for_study(folder, output.resolve())
             raise ValidationError(f"validation failed, so the bundle went to {kept}", report)
         steps.save()
-        publish(folder, output)
+        _publish(folder, output)
     return report
 
 
@@ -76,6 +82,7 @@ def export(
     *,
     shapes_only: bool = False,
 ) -> Bundle:
+    output = as_path(output, "the output")
     if not isinstance(source, Dataset):
         refuse_overwriting(source, output)
     with staged(output) as folder:
@@ -84,9 +91,18 @@ def export(
             model, origin = prepare_shapes(source, quantization)
         else:
             model, origin = prepare(source, quantization, steps)
-        _export(steps, model, origin, options)
+        write_readme(_export(steps, model, origin, options))
         steps.save()
-        return publish(folder, output)
+        return _publish(folder, output)
+
+
+def _publish(folder: Path, output: Path) -> Bundle:
+    """A bundle can do without two of its files, so the user's own of those names stay."""
+    for name in {README, SELF_CHECK} - our_files(output):
+        if (output / name).exists() and (folder / name).exists():
+            notice(f"{output / name} is not as we wrote it, so it stays, in place of ours")
+            (folder / name).unlink()
+    return publish(folder, output)
 
 
 def _export(steps: Steps, model: Model, origin: Origin, options: ExportOptions) -> Bundle:
@@ -95,7 +111,8 @@ def _export(steps: Steps, model: Model, origin: Origin, options: ExportOptions) 
 
     target = choose_target(options.target, options.gpu_kernels)
     triton_version = target.backend == "triton" and triton.installed_version()
-    steps.run("Exporting", (origin, options, target.flags, _kernels(target), triton_version), work)
+    inputs = origin, model.name, options, target.flags, _kernels(target), triton_version
+    steps.run("Exporting", inputs, work)
     return Bundle(steps.folder)
 
 
@@ -116,7 +133,9 @@ def _validate(
     steps: Steps, bundle: Bundle, model: Model, tokens: list[int], placement: Placement
 ) -> Report:
     def work() -> dict[str, Any]:
-        return records.to_json(validate_bundle(bundle, model, tokens, placement))
+        report, self_check = validate_and_record(bundle, model, tokens, placement)
+        self_check.save(bundle)
+        return records.to_json(report)
 
     machine = platform.node(), placement, placement.obstacle(bundle.manifest)
     inputs = steps.key_of("Exporting"), bundle.manifest.compilation, tokens, machine
@@ -130,12 +149,10 @@ def _kernels(target: Target) -> list[tuple[str, str, int]]:
     return sorted((k.backend, k.name, k.priority) for k in own)
 
 
-def _take(record: Any, options: dict[str, Any]) -> Any:
-    """Makes an options record of its own keywords, and removes them from `options`."""
-    return record(**{f.name: options.pop(f.name) for f in fields(record) if f.name in options})
-
-
 def _keep_for_study(folder: Path, output: Path) -> Path:
     kept = output.with_name(output.name + ".failed")
-    with staged(kept):
-        return publish(folder, kept).folder
+    try:
+        with staged(kept):
+            return _publish(folder, kept).folder
+    except InputError:  # somebody else's files are in the way
+        return publish(folder, unused_path(kept)).folder

@@ -1,5 +1,6 @@
 """Checks for options records, whose errors name the command's flag."""
 
+import shlex
 from dataclasses import fields
 from typing import Any
 
@@ -41,6 +42,11 @@ def as_flags(options: Any) -> list[str]:
                 f"{flag}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
             )
     return flags
+
+
+def as_argument(path: object) -> str:
+    """For a command that the user may paste."""
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
 def require_positive(option: str, value: object) -> None:

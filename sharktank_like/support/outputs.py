@@ -2,6 +2,7 @@
 
 import ctypes
 import glob
+import itertools
 import json
 import os
 import platform
@@ -9,15 +10,19 @@ import re
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
 
 _HOST = f"{zlib.crc32(platform.node().encode()):08x}"
+_LEFTOVER = re.compile(r"\..+\.[0-9a-f]{8}-\d+-[0-9a-f]{8}\.partial", re.DOTALL)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+_BESIDE_TORCH_FILES = re.compile(r"config\.|params\.|tokenizer|generation_config|consolidated")
 _CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".bin", ".pth", ".model", ".txt", ".jinja")
 
 
@@ -58,10 +63,12 @@ def replacing(path: Path) -> Iterator[Path]:
         raise InputError(f"{path} is a device or a pipe; name a file to write")
     with scratch_beside(path) as temporary:
         yield temporary
+        if path.exists():
+            shutil.copymode(path, temporary)
         temporary.replace(path)
 
 
-def replace_folder(new: Path, destination: Path, our_files: re.Pattern[str]) -> None:
+def replace_folder(new: Path, destination: Path, our_files: Collection[str]) -> None:
     """In one step where the file system can, with the files that the user had put there.
 
     The earlier folder ends up at `new`.
@@ -69,16 +76,32 @@ def replace_folder(new: Path, destination: Path, our_files: re.Pattern[str]) -> 
     if not destination.exists():
         new.rename(destination)
         return
+    refuse_clashes(new, destination, our_files)
     for path in destination.iterdir():
-        is_ours = our_files.fullmatch(path.name) or path.match(".*.partial")
-        if not is_ours and not (new / path.name).exists():
+        if path.name not in our_files and not _LEFTOVER.fullmatch(path.name):
             link_or_copy(path, new / path.name)
+    shutil.copymode(destination, new)
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     names = (_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(destination))
     if exchange is None or exchange(*names, _RENAME_EXCHANGE) != 0:
-        earlier = destination.rename(f"{destination}.earlier-{secrets.token_hex(4)}")
+        aside = f"{destination.name[:50]}.earlier-{secrets.token_hex(4)}"
+        earlier = destination.rename(destination.with_name(aside))
         new.rename(destination)
         earlier.rename(new)
+
+
+def refuse_clashes(new: Path, destination: Path, our_files: Collection[str]) -> None:
+    taken = (destination / path.name for path in new.iterdir() if path.name not in our_files)
+    if theirs := sorted(str(path) for path in taken if os.path.lexists(path)):
+        raise InputError(
+            f"we did not write {', '.join(theirs)}, and the new output needs that name; "
+            "move it away, or choose another output"
+        )
+
+
+def unused_path(path: Path) -> Path:
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
 def link_or_copy(source: PathLike, destination: PathLike) -> None:
@@ -92,10 +115,12 @@ def link_or_copy(source: PathLike, destination: PathLike) -> None:
 
 
 def refuse_overwriting(source: PathLike, output: PathLike) -> None:
-    given, written = Path(source).expanduser(), Path(output).resolve()
+    given, written = as_path(source, "the source"), as_path(output, "the output").resolve()
     if not given.exists():
         return
-    parts = given.iterdir() if given.is_dir() else ()
+    parts: Iterable[Path] = given.iterdir() if given.is_dir() else ()
+    if given.suffix in _TORCH_SUFFIXES:  # its config and tokenizer lie beside it
+        parts = (part for part in given.parent.iterdir() if _BESIDE_TORCH_FILES.match(part.name))
     is_part = any(
         part.resolve() == written and part.suffix in _CHECKPOINT_SUFFIXES for part in parts
     )

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ T = TypeVar("T")
 logger = logging.getLogger("sharktank_like")
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_SIGNS = 20
 
 
 def notice(message: str) -> None:
@@ -21,10 +23,19 @@ def notice(message: str) -> None:
 
 @contextmanager
 def timed(description: str) -> Iterator[None]:
-    """Announces a long step that cannot be counted."""
+    """Announces a long step that cannot be counted, and says now and then that it goes on."""
     logger.info("%s ...", description)
-    start = time.monotonic()
-    yield
+    start, done = time.monotonic(), threading.Event()
+
+    def show_life() -> None:
+        while not done.wait(_SECONDS_BETWEEN_SIGNS):
+            logger.info("%s: %.0f s so far", description, time.monotonic() - start)
+
+    threading.Thread(target=show_life, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
     logger.info("%s: done in %.1f s", description, time.monotonic() - start)
 
 

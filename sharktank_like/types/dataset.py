@@ -3,10 +3,10 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from sharktank_like.support import irpa
+from sharktank_like.support.arguments import as_path, wrong_type
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike, parse_json_object
 from sharktank_like.support.reporting import track
@@ -18,6 +18,8 @@ from sharktank_like.types.theta import Theta, Transform
 
 FORMAT_VERSION = 1
 INDEX_ENTRY = "__sharktank_like_dataset__"
+NAME, SCHEME = "model_name", "quantization_scheme"
+"""Properties that only describe a model."""
 
 _KINDS: dict[str, type[Leaf]] = {
     "primitive": PrimitiveTensor,
@@ -33,13 +35,16 @@ class Dataset:
     def __init__(self, properties: Mapping[str, Any], root_theta: Theta) -> None:
         if not isinstance(root_theta, Theta):
             raise InputError(f"root_theta must be a Theta, not a {type(root_theta).__name__}")
-        self.properties = dict(properties)
+        try:
+            self.properties = dict(properties)
+        except (TypeError, ValueError):
+            raise wrong_type("properties", "a dict", properties) from None
         self.root_theta = root_theta
 
     @classmethod
     def load(cls, path: PathLike) -> "Dataset":
         """Opens a file that `save` wrote. Tensors are memory-mapped."""
-        entries = irpa.read(Path(path))
+        entries = irpa.read(as_path(path, "path"))
         if INDEX_ENTRY not in entries:
             raise InputError(
                 f"{path} is a parameter archive, but not a sharktank-like dataset; "
@@ -59,7 +64,7 @@ class Dataset:
 
     def save(self, path: PathLike) -> None:
         """Writes one tensor at a time, under a temporary name until the file is whole."""
-        irpa.write(Path(path), self._entries(), "Writing the dataset")
+        irpa.write(as_path(path, "path"), self._entries(), "Writing the dataset")
 
     def transform(self, *transforms: Transform) -> "Dataset":
         """Applies `Theta.transform` in place, and returns this dataset."""
@@ -67,9 +72,10 @@ class Dataset:
         return self
 
     def fingerprint(self) -> str:
-        """A hash of everything that `save` would write."""
+        """A hash of everything that `save` would write, but the name, which a move changes."""
         digest = hashlib.sha256()
-        for entry in track(self._entries(), "Reading the weights"):
+        unnamed = Dataset({k: v for k, v in self.properties.items() if k != NAME}, self.root_theta)
+        for entry in track(unnamed._entries(), "Reading the weights"):
             digest.update(f"{entry.name} {entry.type}".encode())
             digest.update(entry.read().data)
         return digest.hexdigest()

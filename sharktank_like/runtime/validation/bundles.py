@@ -1,6 +1,5 @@
 """Validates a bundle against the dataset that it was made from."""
 
-import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +14,14 @@ from sharktank_like.models.decoder import Model
 from sharktank_like.runtime.compiled import limits_of
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.eager import batch_of
+from sharktank_like.runtime.validation.end_to_end import EndToEnd
 from sharktank_like.runtime.validation.local import LocalComparison
 from sharktank_like.runtime.validation.outcomes import Outcome, run_compiled
-from sharktank_like.runtime.validation.replay import EagerLogits, replay
-from sharktank_like.runtime.validation.report import END_TO_END, Check, Findings, Report
+from sharktank_like.runtime.validation.replay import replay
+from sharktank_like.runtime.validation.report import END_TO_END, Findings, Report
 from sharktank_like.runtime.validation.scenario import plan
-from sharktank_like.runtime.validation.tolerances import F32_TOLERANCE, NOISE_MARGIN, worst_error
+from sharktank_like.runtime.validation.self_check import SelfCheck, archive_digests
+from sharktank_like.runtime.validation.stand_ins import ON_A_STAND_IN
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import FLOAT_TYPES
 from sharktank_like.types.dtypes import parse_dtype
@@ -29,6 +30,13 @@ from sharktank_like.types.dtypes import parse_dtype
 def validate_bundle(
     bundle: files.Bundle, reference: Model, prompt: Sequence[int], placement: Placement
 ) -> Report:
+    return validate_and_record(bundle, reference, prompt, placement)[0]
+
+
+def validate_and_record(
+    bundle: files.Bundle, reference: Model, prompt: Sequence[int], placement: Placement
+) -> tuple[Report, SelfCheck]:
+    """Also returns what lets the bundle check itself elsewhere."""
     bundle.require_compiled()
     _require_same_shape(bundle, reference)
     manifest = bundle.manifest
@@ -48,8 +56,22 @@ def validate_bundle(
         eager = replay(reference, manifest, scenario, comparisons)
         for outcome, comparison in zip(outcomes, comparisons, strict=True):
             _compare_with_probe(outcome, replace(comparison, operand_dtype=torch.float32))
-        _compare_with_eager(outcomes, comparisons, eager)
-    return findings.report(*caveats)
+        end_to_end = EndToEnd(outcomes, eager)
+        for check in end_to_end.checks():
+            findings.add(check)
+    report = findings.report(*caveats)
+    if placement.obstacle(manifest):
+        report = replace(report, meaning=ON_A_STAND_IN)
+    assert manifest.compilation is not None
+    return report, SelfCheck(
+        report.passed,
+        str(report),
+        manifest.compilation.digests,
+        archive_digests(bundle),
+        scenario.page_count,
+        end_to_end.recorded_calls(),
+        end_to_end.limits_elsewhere(),
+    )
 
 
 def _require_same_shape(bundle: files.Bundle, reference: Model) -> None:
@@ -88,23 +110,6 @@ def _compare_with_probe(outcome: Outcome, comparison: LocalComparison) -> None:
         largest = outcome.shipped[0].amax(-1, keepdim=True)
         for got in (outcome.best[0], _pick(outcome.shipped[0], outcome.best)):
             comparison.check(END_TO_END, "greedy token", got, largest)
-
-
-def _compare_with_eager(
-    outcomes: Sequence[Outcome], comparisons: Sequence[LocalComparison], eager: EagerLogits
-) -> None:
-    """Against the model's noise floor: how far rounding alone moves its logits."""
-    masks = [batch_of(o.call).live(o.shipped[0].shape[1]) for o in outcomes]
-    pairs = zip(eager.as_compiled, eager.unrounded, masks, strict=True)
-    floor = max(worst_error(rounded[live], unrounded[live]) for rounded, unrounded, live in pairs)
-    tolerance = F32_TOLERANCE + (NOISE_MARGIN * floor if math.isfinite(floor) else 0)
-    for outcome, comparison, logits, live in zip(
-        outcomes, comparisons, eager.as_compiled, masks, strict=True
-    ):
-        error = worst_error(outcome.shipped[0][live], _pick(logits, outcome.shipped)[live])
-        comparison.findings.add(
-            Check(END_TO_END, "logits against eager", comparison.entry, error, tolerance)
-        )
 
 
 def _pick(logits: torch.Tensor, results: Sequence[torch.Tensor]) -> torch.Tensor:

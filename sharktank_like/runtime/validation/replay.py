@@ -10,6 +10,7 @@ import torch
 
 from sharktank_like.export.manifest import Manifest
 from sharktank_like.models.decoder import Decoder, Model
+from sharktank_like.models.feed_forward import ROUTER
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import LayerCache
 from sharktank_like.runtime.eager import batch_of, decoded_if_it_fits
@@ -83,6 +84,8 @@ class EagerLogits:
     """With the bundle's dtypes and quantizers, and its choice of experts."""
     unrounded: list[torch.Tensor]
     """With the same weights, but no rounding of activations or cache."""
+    freely_routed: list[torch.Tensor]
+    """As `unrounded`, but with its own choice of experts."""
 
 
 @torch.no_grad()
@@ -102,6 +105,8 @@ def replay(
             *common, torch.float32, torch.float32, rounds_activations=False, routes_like=comparisons
         ),
     ]
+    if any(name.endswith(f".{ROUTER}") for name in model.decoder.nodes()):
+        runs.append(_Run(*common, torch.float32, torch.float32, rounds_activations=False))
     outside_blocks = {key: node for key, node in model.theta.tree.items() if key != "blk"}
     ends = decoded_if_it_fits(Theta(outside_blocks))
     for run in runs:
@@ -110,5 +115,5 @@ def replay(
         theta = decoded_if_it_fits(model.theta("blk", index))
         for run in runs:
             run.block(index, theta)
-    _, as_compiled, unrounded = (run.head(ends) for run in runs)
-    return EagerLogits(as_compiled, unrounded)
+    logits = [run.head(ends) for run in runs]
+    return EagerLogits(logits[1], logits[2], logits[-1])

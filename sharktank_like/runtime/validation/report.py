@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sharktank_like.runtime.validation.tolerances import F32_TOLERANCE
-
+F32_TOLERANCE = 1e-4
+"""Covers summing in another order. A correct step is typically a hundred times closer."""
 END_TO_END = "end to end"
+AGAINST_EAGER = "logits against eager"
+"""The one result whose error is a KL divergence, in nats."""
 _MOST_FAILED_ROWS = 12
 
 
@@ -20,6 +22,8 @@ class Check:
     entry: str
     error: float
     tolerance: float
+    conclusive: bool = True
+    """Whether the tolerance is tight enough that passing shows anything."""
 
     @property
     def passed(self) -> bool:
@@ -35,6 +39,8 @@ class Report:
     checks: tuple[Check, ...]
     """In the order of the model."""
     caveats: tuple[str, ...] = ()
+    meaning: str = "the compiled module computes what eager torch does"
+    """What passing shows."""
 
     @property
     def failures(self) -> list[Check]:
@@ -50,8 +56,12 @@ class Report:
 
     def verdict(self) -> str:
         if self.passed:
-            return "Passed: the compiled module computes what eager torch does."
+            return f"Passed: {self.meaning}."
         first = self.failures[0]
+        if first.result == AGAINST_EAGER:
+            return (
+                f"FAILED: the predictions of {first.entry} differ by more than rounding explains."
+            )
         place = first.stage if first.block is None else f"block {first.block}"
         return f"FAILED: the first to diverge is {place}, at {first.result} in {first.entry}."
 
@@ -81,7 +91,25 @@ class Report:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         more = [f"({len(left_out)} more failed)"] if left_out else []
-        return "\n".join([*lines, *more, *self.caveats, self.verdict()])
+        table = [*lines, *more, ""] if len(rows) > 1 else []
+        return "\n".join([*table, *self._in_words(), *self.caveats, self.verdict()])
+
+    def _in_words(self) -> Iterator[str]:
+        if not self.passed:
+            return
+        if steps := [check.error for check in self.checks if check.result != AGAINST_EAGER]:
+            parts = float(f"{1 / (max(steps) or 1):.2g}")
+            how = f"to 1 part in {parts:,.0f}" if max(steps) else "exactly"
+            yield f"Given the same input, each step agrees with eager torch {how}."
+        whole = [check for check in self.checks if check.result == AGAINST_EAGER]
+        if conclusive := [check for check in whole if check.conclusive]:
+            check = min(conclusive, key=lambda check: check.tolerance)
+            yield (
+                f"Its predictions differ from eager's by a KL divergence of {check.error:.2g}, "
+                f"where rounding explains up to {check.tolerance:.2g}."
+            )
+        elif whole:
+            yield "Comparing its predictions is inconclusive: rounding alone moves them too far."
 
     def _rows(self) -> Iterator[tuple[str, Check]]:
         """Each result that failed. Of a stage or a run of blocks that passed, only the worst."""
@@ -95,7 +123,8 @@ class Report:
         shown = (
             c
             for c in self.checks
-            if c.stage == END_TO_END or c.passed != (c.stage in failed_stages)
+            if (c.stage == END_TO_END or c.passed != (c.stage in failed_stages))
+            and not (c.result == AGAINST_EAGER and c.passed)
         )
         for _, group in itertools.groupby(shown, row_of):
             checks = list(group)

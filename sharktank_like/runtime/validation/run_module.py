@@ -35,10 +35,14 @@ class ModuleRunner:
     ) -> dict[str, Plane]:
         """The results by name. They stay in their files until they are needed."""
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        # The tool takes `@` and other characters in a path as its own syntax.
+        (folder / "module.vmfb").symlink_to(self.vmfb.absolute())
+        for scope, path in self.archives.items():
+            (folder / f"{scope}.irpa").symlink_to(path.absolute())
         command = [
             runtime_tool("iree-run-module"),
-            f"--module={self.vmfb.absolute()}",
-            *(f"--parameters={scope}={path.absolute()}" for scope, path in self.archives.items()),
+            "--module=module.vmfb",
+            *(f"--parameters={scope}={scope}.irpa" for scope in self.archives),
             *self.devices.flags,
             f"--function={entry}",
         ]

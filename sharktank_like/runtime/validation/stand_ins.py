@@ -11,6 +11,8 @@ from sharktank_like.runtime.devices import Placement
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import require_file
 
+ON_A_STAND_IN = "on a stand-in for the device, the kernels compute what eager torch does"
+
 
 class StandIn:
     """Compiles the same MLIR for this CPU. Triton's kernels, if there are any, are interpreted."""

@@ -4,11 +4,7 @@ import math
 
 import torch
 
-F32_TOLERANCE = 1e-4
-"""Covers summing in another order. A correct step is typically a hundred times closer."""
-
-NOISE_MARGIN = 3
-"""Two correct runs whose roundings have drifted apart differ by about 1.4 noise floors."""
+from sharktank_like.runtime.validation.report import F32_TOLERANCE
 
 
 def tolerance_for(dtype: torch.dtype) -> float:
