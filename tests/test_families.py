@@ -129,7 +129,6 @@ FUSED = "transformer.h.1.self_attention.query_key_value.weight"
 @pytest.mark.parametrize(
     ("name", "config", "tensors", "message"),
     [
-        ("gpt2", {"add_cross_attention": True}, None, "add_cross_attention = True is not"),
         ("gpt2", {"is_causal": False}, None, "is_causal = False is not"),
         ("gptj", {"rotary_dim": 14}, None, "a head's 12 channels, not 14"),
         ("falcon, new decoder", {"parallel_attn": False}, None, "parallel_attn = False is not"),
@@ -137,7 +136,7 @@ FUSED = "transformer.h.1.self_attention.query_key_value.weight"
         ("qwen2", {"layer_types": ["sliding_attention"] * 2}, None, "need a sliding_window"),
         ("qwen2", {"layer_types": ["linear_attention"] * 2}, None, "supported are full_attention"),
         ("qwen2", {"layer_types": ["full_attention"]}, None, "should list all 2 layers"),
-        ("qwen2", {"rope_scaling": {"mrope_section": [2, 4]}}, None, "mrope_section = [2, 4]"),
+        ("internlm2", {"rope_scaling": {"other": 2}}, None, "rope_scaling.other = 2 is not"),
         ("qwen", {"use_cache_quantization": True}, None, "use_cache_quantization = True"),
         ("internlm", {"rotary": {"type": "other"}}, None, "rotary.type = 'other' is not"),
         ("mixtral", {"num_experts_per_tok": 5}, None, "cannot choose 5 of 4 experts"),

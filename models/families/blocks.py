@@ -8,7 +8,8 @@ from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.layers import Block
 
-_SLIDING = {"full_attention": False, "sliding_attention": True}
+FULL_ATTENTION = {"full_attention": False, "attention": False}  # the second is its older name
+_SLIDING = {**FULL_ATTENTION, "sliding_attention": True}
 
 
 def with_blocks(decoder: Decoder, edit: Callable[[int, Block], Block]) -> Decoder:
@@ -28,13 +29,15 @@ def with_windows(
     per_layer: bool = True,
 ) -> Decoder:
     """`sliding_window` applies from the block `first` on, or as `layer_types` says."""
-    window = config.size("sliding_window") if is_on and "sliding_window" in config else None
-    usual = [window is not None and index >= first for index in range(len(decoder.blocks))]
+    is_on = is_on and "sliding_window" in config
+    usual = [is_on and index >= first for index in range(len(decoder.blocks))]
     sliding = config.per_block("layer_types", _SLIDING, usual)
-    if any(sliding) and window is None:
+    if any(sliding) and not is_on:
         config.refuse("layer_types", "sliding layers need a sliding_window that is turned on")
     if sliding != usual and not per_layer:
-        config.refuse("layer_types", "in this family, all layers attend alike")
+        config.ignore("layer_types", "in this family, all layers attend alike")
+        sliding = usual
+    window = config.size("sliding_window") if any(sliding) else None
     return with_blocks(
         decoder, lambda i, block: with_attention(block, window=window if sliding[i] else None)
     )

@@ -24,6 +24,7 @@ _SLICED_BIASES = ("*.self_attention.dense.bias", "*.dense_4h_to_h.bias")
 
 
 def translate(config: Settings) -> Translation:
+    config = config.with_usual_sizes(vocab_size=250880, hidden_size=64, n_layer=2, n_head=8)
     width = config.size(config.spelling("n_embed", "hidden_size"))
     heads = config.size(config.spelling("num_attention_heads", "n_head"))
     depth = config.size(config.spelling("num_hidden_layers", "n_layer"), most=MOST_BLOCKS)
@@ -38,7 +39,7 @@ def translate(config: Settings) -> Translation:
     )
     names = NAMES | fused_attention(FUSED_ATTENTION, attention, per_kv_head=True)
     biased, skipped = names.keys() - {"token_embd", "output"}, {}
-    if config.flag("slow_but_exact", False) and config.size("pretraining_tp", 1) > 1:
+    if config.flag("slow_but_exact", False) and config.integer("pretraining_tp", 1) > 1:
         biased -= set(_SLICED)
         reason = "with slow_but_exact, transformers leaves these biases out, and so do we"
         skipped = dict.fromkeys(_SLICED_BIASES, reason)

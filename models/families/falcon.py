@@ -9,6 +9,12 @@ from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Re
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.support.limits import MOST_BLOCKS
 
+_SIZES = {
+    "vocab_size": 65024,
+    "hidden_size": 4544,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 71,
+}
 _PARALLEL_NORMS = {
     "blk.{}.attn_norm": "transformer.h.{}.ln_attn",
     "blk.{}.ffn_norm": "transformer.h.{}.ln_mlp",
@@ -16,7 +22,7 @@ _PARALLEL_NORMS = {
 
 
 def translate(config: Settings) -> Translation:
-    config = config.with_defaults(multi_query=True, parallel_attn=True)
+    config = config.with_defaults(multi_query=True, parallel_attn=True).with_usual_sizes(**_SIZES)
     width = config.size(config.spelling("n_embed", "hidden_size"))
     is_new = config.flag("new_decoder_architecture", False)
     attention, length = _read_attention(config, width, is_new)
@@ -43,7 +49,7 @@ def _read_attention(config: Settings, width: int, is_new: bool) -> tuple[Attenti
     if config.flag("alibi", False):
         slopes = alibi_slopes(heads, (width / heads) ** -0.5)  # it adds them before it scales
         return Attention(*sizes, None, slopes=slopes), config.size("max_position_embeddings", 2048)
-    rotary, length = read_rotary(config, width // heads)
+    rotary, length = read_rotary(config, width // heads, lenient=True)
     return Attention(*sizes, rotary), length
 
 
@@ -52,6 +58,10 @@ def _read_residual(config: Settings, is_new: bool) -> Residual:
         if is_new:
             config.refuse("parallel_attn", "new_decoder_architecture needs it")
         return "sequential"
-    most = 2 if is_new else 1
-    norms = config.size("num_ln_in_parallel_attn", most, most)
-    return "parallel" if norms == 2 else "parallel_one_norm"
+    if is_new:
+        norms = config.size("num_ln_in_parallel_attn", 2, most=2)
+        return "parallel" if norms == 2 else "parallel_one_norm"
+    if config.get("num_ln_in_parallel_attn") == 2:
+        config.refuse("num_ln_in_parallel_attn", "two norms need new_decoder_architecture")
+    config.tolerate(num_ln_in_parallel_attn=1)
+    return "parallel_one_norm"

@@ -26,10 +26,16 @@ _NAMES: dict[str, Place] = {
     "output_norm": "transformer.ln_f",
     "output": "lm_head",
 }
+_CROSS_ATTENTION = ("*.crossattention.*", "*.ln_cross_attn.*")
+_NO_ENCODER = "cross-attention only runs on the output of an encoder"
 
 
 def translate(config: Settings) -> Translation:
-    config.expect(add_cross_attention=False)
+    config = config.with_usual_sizes(vocab_size=50257, n_embd=768, n_layer=12, n_head=12)
+    skipped = {}
+    if config.flag("add_cross_attention", False):
+        config.ignore("add_cross_attention", _NO_ENCODER)
+        skipped = dict.fromkeys(_CROSS_ATTENTION, _NO_ENCODER)
     decoder = replace(read_decoder(config, 1024), learned_positions=True)
     attention = decoder.blocks[0].attention
     scale = attention.head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
@@ -39,7 +45,8 @@ def translate(config: Settings) -> Translation:
     )
     names = _NAMES | fused_attention("transformer.h.{}.attn.c_attn", attention, transposed=True)
     biased = names.keys() - {"token_embd", "position_embd", "output"}
-    return Translation(decoder, names, biased, config.flag("tie_word_embeddings", True))
+    tied = config.flag("tie_word_embeddings", True)
+    return Translation(decoder, names, biased, tied, skipped=skipped)
 
 
 def read_decoder(config: Settings, usual_length: int) -> Decoder:

@@ -20,6 +20,7 @@ _ATTENTION = "transformer.h.{}.attn"
 
 def translate(config: Settings) -> Translation:
     config = config.with_defaults(rotary_dim=64)
+    config = config.with_usual_sizes(vocab_size=50400, n_embd=4096, n_layer=28, n_head=16)
     decoder = gpt2.read_decoder(config, 2048)
     plain = decoder.blocks[0].attention
     attention = replace(plain, rotary=Rotary(width=config.size("rotary_dim", plain.head_dim)))

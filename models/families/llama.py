@@ -1,6 +1,7 @@
 """Llama 1 to 3, and the models that share their architecture, such as SmolLM and TinyLlama."""
 
 from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families.blocks import FULL_ATTENTION
 from sharktank_like.models.families.rope import read_rotary
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation
@@ -27,23 +28,42 @@ NAMES = {
     "output_norm": "model.norm",
     "output": "lm_head",
 }
+SIZES = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+_NO_WINDOW = "Llama has no window in transformers, though its cache there may drop the older keys"
 
 
 def translate(config: Settings) -> Translation:
-    config.expect(sliding_window=None)
+    config = config.with_usual_sizes(**SIZES)
+    if "sliding_window" in config:
+        config.ignore("sliding_window", _NO_WINDOW)
+    kinds = config.get("layer_types", [])
+    if not isinstance(kinds, list) or any(str(kind) not in FULL_ATTENTION for kind in kinds):
+        config.ignore("layer_types", _NO_WINDOW)
     biased = [
         *(ATTENTION_NAMES if config.flag("attention_bias", False) else ()),
         *(FEED_FORWARD_NAMES if config.flag("mlp_bias", False) else ()),
     ]
-    return Translation(read_decoder(config), NAMES, biased, is_tied(config))
+    return Translation(read_decoder(config, lenient=True), NAMES, biased, is_tied(config))
 
 
-def read_decoder(config: Settings) -> Decoder:
-    """The options that Llama shares with the families that grew out of it."""
-    config.expect(rope_interleaved=False)
+def read_decoder(config: Settings, *, lenient: bool = False) -> Decoder:
+    """The options that Llama shares with the families that grew out of it.
+
+    `lenient` is as in `read_rotary`.
+    """
+    if lenient:
+        config.tolerate(rope_interleaved=False)
+    else:
+        config.expect(rope_interleaved=False)
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim = config.size("head_dim", width // heads)
-    rotary, context_length = read_rotary(config, head_dim)
+    rotary, context_length = read_rotary(config, head_dim, lenient=lenient)
     norm = Norm(config.number("rms_norm_eps", 1e-6))
     attention = Attention(heads, config.size("num_key_value_heads", heads), head_dim, rotary)
     block = Block(attention, read_feed_forward(config), norm)

@@ -6,7 +6,7 @@ import torch
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import llama
-from sharktank_like.models.families.blocks import with_blocks
+from sharktank_like.models.families.blocks import FULL_ATTENTION, with_blocks
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
     Place,
@@ -26,7 +26,14 @@ _DEFAULTS = {
     "intermediate_size_mlp": 16384,
     "attention_chunk_size": 8192,
 }
-_CHUNKED = {"full_attention": False, "chunked_attention": True}
+_SIZES = {
+    "vocab_size": 202048,
+    "hidden_size": 5120,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 40,
+}
+_CHUNKED = {**FULL_ATTENTION, "chunked_attention": True}
 _VISION = ("vision_model.*", "multi_modal_projector.*")
 
 
@@ -36,9 +43,9 @@ def translate_multimodal(config: Settings) -> Translation:
 
 
 def translate(config: Settings, prefix: str = "") -> Translation:
-    config = config.with_defaults(**_DEFAULTS)
+    config = config.with_defaults(**_DEFAULTS).with_usual_sizes(**_SIZES)
     config.expect(is_causal=True)
-    plain = llama.read_decoder(config)
+    plain = llama.read_decoder(config, lenient=True)
     attentions, feed_forwards = _read_attentions(config, plain), _read_feed_forwards(config, plain)
     decoder = with_blocks(
         plain,
@@ -56,9 +63,7 @@ def translate(config: Settings, prefix: str = "") -> Translation:
 
 def _read_attentions(config: Settings, plain: Decoder) -> list[Attention]:
     turning = plain.blocks[0].attention
-    temperature = Temperature(config.number("attn_scale", 0.1), config.size("floor_scale", 8192))
-    is_tuned = config.get("attn_temperature_tuning", True)  # the first configs give a number
-    still = replace(turning, rotary=None, temperature=temperature if is_tuned else None)
+    still = replace(turning, rotary=None, temperature=_read_temperature(config))
     if config.flag("use_qk_norm", True):
         # Its norm comes after rotary and has no weights. Turning keeps a head's length, so the norm
         # can come first, and then it cancels rotary's magnitude everywhere but in its epsilon.
@@ -68,7 +73,8 @@ def _read_attentions(config: Settings, plain: Decoder) -> list[Attention]:
 
     interval = config.size("no_rope_layer_interval", 4)
     usual = [(index + 1) % interval != 0 for index in range(len(plain.blocks))]
-    turns = config.per_block("no_rope_layers", {0: False, 1: True}, usual)  # 1 means with rotary
+    # 1 means with rotary. A model that was cut short may still list the layers that it lost.
+    turns = config.per_block("no_rope_layers", {0: False, 1: True}, usual, may_be_longer=True)
     has_chunks = "attention_chunk_size" in config
     chunked = config.per_block("layer_types", _CHUNKED, [has_chunks and turn for turn in turns])
     chunks = [config.size("attention_chunk_size") if each else None for each in chunked]
@@ -76,6 +82,13 @@ def _read_attentions(config: Settings, plain: Decoder) -> list[Attention]:
         replace(turning if turn else still, chunk=chunk)
         for turn, chunk in zip(turns, chunks, strict=True)
     ]
+
+
+def _read_temperature(config: Settings) -> Temperature | None:
+    is_tuned = config.get("attn_temperature_tuning", True)  # the first configs give a number
+    if not is_tuned or config.get("attn_scale") == 0:
+        return None
+    return Temperature(config.number("attn_scale", 0.1), config.size("floor_scale", 8192))
 
 
 def _read_feed_forwards(config: Settings, plain: Decoder) -> list[FeedForward | Mixture]:

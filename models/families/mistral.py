@@ -9,21 +9,23 @@ from sharktank_like.models.families.translation import Module, Translation, expe
 from sharktank_like.models.layers import Mixture
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
+_SIZES = llama.SIZES | {"intermediate_size": 14336}
 _MIXTURE, _NEWER_MIXTURE = "model.layers.{}.block_sparse_moe", "model.layers.{}.mlp"
 
 
 def translate(config: Settings) -> Translation:
-    config = config.with_defaults(sliding_window=4096, **_DEFAULTS)
-    decoder = with_windows(llama.read_decoder(config), config)
+    config = config.with_defaults(sliding_window=4096, **_DEFAULTS).with_usual_sizes(**_SIZES)
+    decoder = with_windows(llama.read_decoder(config, lenient=True), config)
     return Translation(decoder, llama.NAMES, (), llama.is_tied(config))
 
 
 def translate_mixtral(config: Settings) -> Translation:
     config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, **_DEFAULTS)
+    config = config.with_usual_sizes(**_SIZES)
     expert = llama.read_feed_forward(config)
     count = config.size(config.spelling("num_experts", "num_local_experts"), 8)
     mixture = Mixture(expert, count, config.size("num_experts_per_tok", 2))
-    decoder = with_windows(llama.read_decoder(config), config, per_layer=False)
+    decoder = with_windows(llama.read_decoder(config, lenient=True), config, per_layer=False)
     decoder = with_blocks(decoder, lambda _, block: replace(block, feed_forward=mixture))
     names = {
         **llama.NAMES,

@@ -10,6 +10,13 @@ from sharktank_like.models.families.translation import Place, Translation, exper
 from sharktank_like.models.layers import Block, Mixture
 
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
+_SIZES = llama.SIZES | {"vocab_size": 151936, "intermediate_size": 22016}
+_MOE_SIZES = _SIZES | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 24,
+}
 _QWEN3_NAMES: dict[str, Place] = {
     **llama.NAMES,
     "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
@@ -29,10 +36,11 @@ def translate_qwen3(config: Settings) -> Translation:
 
 
 def translate_qwen3_moe(config: Settings) -> Translation:
-    config = config.with_defaults(num_key_value_heads=4, **_DEFAULTS)
+    config = config.with_defaults(num_key_value_heads=4, **_DEFAULTS).with_usual_sizes(**_MOE_SIZES)
     is_on = config.flag("use_sliding_window", False)
-    decoder = with_windows(llama.read_decoder(config), config, is_on=is_on, per_layer=False)
-    count_key = config.spelling("num_experts", "num_local_experts")
+    decoder = llama.read_decoder(config, lenient=True)
+    decoder = with_windows(decoder, config, is_on=is_on, per_layer=False)
+    count_key = config.spelling("num_local_experts", "num_experts")
     if config.get(count_key) == 0:
         return _qwen3(config, decoder, _QWEN3_NAMES)
     expert = llama.read_feed_forward(config, "moe_intermediate_size")
@@ -54,10 +62,10 @@ def translate_qwen3_moe(config: Settings) -> Translation:
 
 
 def _read_dense(config: Settings) -> Decoder:
-    config = config.with_defaults(num_key_value_heads=32, **_DEFAULTS)
-    first = 0 if config.get("max_window_layers") == 0 else config.size("max_window_layers", 28)
+    config = config.with_defaults(num_key_value_heads=32, **_DEFAULTS).with_usual_sizes(**_SIZES)
+    first = config.integer("max_window_layers", 28)
     is_on = config.flag("use_sliding_window", False)
-    return with_windows(llama.read_decoder(config), config, is_on=is_on, first=first)
+    return with_windows(llama.read_decoder(config, lenient=True), config, is_on=is_on, first=first)
 
 
 def _qwen3(config: Settings, decoder: Decoder, names: dict[str, Place]) -> Translation:
