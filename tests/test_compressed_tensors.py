@@ -108,7 +108,7 @@ INT4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "channel"}
     [
         ({"format": "nvfp4-pack-quantized"}, "format = 'nvfp4-pack-quantized'"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
-        ({"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"transform_config": {"config_groups": {"r": {}}}}, "transform_config"),
         ({"kv_cache_scheme": {"num_bits": 4}}, "kv_cache_scheme.num_bits = 4"),
         ({"config_groups": {"g": INT4 | {"targets": ["re:("]}}}, "valid patterns"),
         ({"config_groups": {"g": INT4 | {"targets": ["lm_head"]}}}, "none of the config_groups"),

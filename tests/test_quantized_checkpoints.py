@@ -249,7 +249,7 @@ def drop(key):
         ("modelopt", {"quant_algo": "NVFP4"}, None, "quant_algo = 'NVFP4'"),
         ("modelopt", {}, drop("input_scale"), "has no input_scale"),
         ("modelopt", {}, put("input_scale", torch.zeros(())), "not positive and finite"),
-        ("modelopt", {}, put("weight_scale", torch.ones(3)), r"shape \[3\], not \[32, 1\]"),
+        ("modelopt", {}, put("weight_scale", torch.ones(3)), r"shape \[3\], not \[1, 1\]"),
         ("quark", {}, put("input_zero_point", torch.ones(())), "only symmetric rounding"),
         ("quark", {"global_quant_config": {"weight": {"dtype": "fp4"}}}, None, "dtype = 'fp4'"),
         ("quark_as_fp8", {"weight_block_size": [128]}, None, "weight_block_size"),

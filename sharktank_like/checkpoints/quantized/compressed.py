@@ -1,5 +1,6 @@
 """compressed-tensors, which llm-compressor writes and vLLM reads."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import torch
 
 from sharktank_like.checkpoints.quantized.fp8 import read_block
 from sharktank_like.checkpoints.quantized.gptq import grouped_weight, take_index
-from sharktank_like.checkpoints.quantized.modules import Module, Reader
+from sharktank_like.checkpoints.quantized.modules import FLOATS, Module, Reader
 from sharktank_like.checkpoints.quantized.scales import (
     COARSER_INPUTS,
     FP8,
@@ -20,6 +21,12 @@ from sharktank_like.checkpoints.quantized.scales import (
     take_quantizer,
     take_scale,
 )
+from sharktank_like.checkpoints.quantized.targets import (
+    best_target,
+    is_linear,
+    read_targets,
+    subclass_target,
+)
 from sharktank_like.checkpoints.quantized.words import unpack_words, word_count, words_to_bytes
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.types.layouts import GroupedLayout
@@ -30,86 +37,139 @@ from sharktank_like.types.quantizers import DynamicScaledQuantizer
 
 _CODE_TYPES = {"float": FP8, "int": torch.int8}
 _FORMATS = ("float-quantized", "int-quantized", "pack-quantized", "naive-quantized")
-_TABLES = re.compile(r"embed_tokens|word_embeddings|wte|wpe")
+_LINEAR_SCALES = ("weight_scale", "weight_zero_point", "input_scale", "input_zero_point")
+_CACHE_STRATEGIES = ("tensor", "attn_head", "channel")
+_CACHE_SCALES = tuple(
+    f"{part}_{kind}" for part in ("q", "k", "v", "kv", "output") for kind in ("scale", "zero_point")
+)
+
+
+@dataclass(frozen=True)
+class _Weights:
+    dtype: torch.dtype
+    bits: int
+    block: Shape
+    is_symmetric: bool
 
 
 @dataclass(frozen=True)
 class _Group:
     """An entry of `config_groups`."""
 
-    targets: list[str]
-    dtype: torch.dtype
-    bits: int
-    block: Shape
-    is_symmetric: bool
+    weights: _Weights | None
     inputs: Settings | None
-
-    def closeness(self, name: str) -> int:
-        """A module's own name counts for more than a pattern, and that for more than its class."""
-        patterns = [target[3:] for target in self.targets if target.startswith("re:")]
-        if name in self.targets:
-            return 3
-        if any(re.match(pattern, name) for pattern in patterns):
-            return 2
-        kind = "Embedding" if _TABLES.fullmatch(name.rpartition(".")[2]) else "Linear"
-        return int(any(target.endswith(kind) for target in self.targets))
 
 
 def compressed_tensors(config: Settings) -> Reader:
     config.section("sparsity_config").expect(format="dense")
-    if config.get("transform_config"):
+    transforms = config.section("transform_config")
+    if transforms.get("config_groups") or transforms.unread():
         config.refuse("transform_config", "rotations of weights and activations are not applied")
     named = config.section("config_groups")
     sections = [named.section(name) for name in config.get("config_groups", {})]
-    groups = [_read_group(section, config) for section in sections if "weights" in section]
-    cache = _activation_type(config.section("kv_cache_scheme"))
-    config.section("kv_cache_scheme").expect(dynamic=False)
+    groups: dict[str, _Group] = {}
+    for section in sections:  # of two groups with the same target, the later has it
+        groups |= dict.fromkeys(read_targets(section, "targets"), _read_group(section, config))
+    ignored, read_cache = read_targets(config, "ignore", []), _cache_reader(config, sections)
 
     def read(module: Module) -> None:
         has_codes = "weight_packed" in module or module.holds("weight", (*FP8_TYPES, torch.int8))
-        if has_codes or "weight_scale" in module:
-            group = max(groups, key=lambda group: group.closeness(module.name), default=None)
-            if group is None or not group.closeness(module.name):
-                module.refuse("is quantized, but none of the config_groups targets it")
-            module.leaves["weight"] = _read_weight(module, group)
-            if group.inputs is not None:
-                _read_inputs(module, group.inputs)
-        read_cache_scales(module, cache)
+        target = best_target(module.name, groups) or subclass_target(module.name, groups)
+        if best_target(module.name, ignored):
+            if has_codes:
+                module.refuse("is quantized, but the config's ignore lists it")
+            _drop(module, _LINEAR_SCALES, "the config's ignore lists their module")
+        elif has_codes or "weight_scale" in module:
+            _read_quantized(module, groups[target] if target else None)
+        elif target:
+            _read_unquantized(module, groups[target])
+        read_cache(module)
 
     return read
 
 
+def _read_quantized(module: Module, group: _Group | None) -> None:
+    if group is None or group.weights is None:
+        module.refuse("is quantized, but none of the config_groups targets its weight")
+    module.leaves["weight"] = _read_weight(module, group.weights)
+    if group.inputs is not None:
+        _read_inputs(module, group.inputs)
+
+
+def _read_unquantized(module: Module, group: _Group) -> None:
+    """A group may round only the inputs."""
+    if group.weights is not None or group.inputs is None or not module.holds("weight", FLOATS):
+        return
+    if len(module.leaves["weight"].planes["data"].shape) == 2 and is_linear(module.name):
+        _read_inputs(module, group.inputs)
+
+
+def _cache_reader(config: Settings, groups: list[Settings]) -> Reader:
+    if "kv_cache_scheme" not in config:
+        # A group can ask for it too: on the outputs of K and V, or on the attention module.
+        if any("output_activations" in group or "weights" not in group for group in groups):
+            return read_cache_scales
+        return lambda module: _drop(module, _CACHE_SCALES, "the config has no kv_cache_scheme")
+    scheme = config.section("kv_cache_scheme")
+    scheme.expect(dynamic=False)
+    dtype, is_whole = _activation_type(scheme), _strategy(scheme, _CACHE_STRATEGIES) == "tensor"
+
+    def read(module: Module) -> None:
+        for key in ("k_scale", "v_scale") if is_whole else ():
+            _require_one_scale(module, key)
+        read_cache_scales(module, dtype)
+
+    return read
+
+
+def _drop(module: Module, keys: tuple[str, ...], reason: str) -> None:
+    if present := [key for key in keys if key in module]:
+        module.notices.append(f"stored scales are not used, since {reason}")
+    for key in present:
+        del module.leaves[key]
+
+
+def _require_one_scale(module: Module, key: str) -> None:
+    shape = module.leaves[key].planes["data"].shape if key in module else ()
+    if math.prod(shape) != 1:
+        module.refuse(f"has {key} of the shape {list(shape)}, but the strategy 'tensor' has one")
+
+
 def _read_group(group: Settings, config: Settings) -> _Group:
+    inputs = group.section("input_activations") if "input_activations" in group else None
+    targets = read_targets(group, "targets")
+    if "output_activations" in group and not all(re.search("[kv]_proj", t) for t in targets):
+        group.refuse("output_activations", "only the outputs that go to the KV cache are rounded")
+    if "weights" not in group:  # it may be for attention, whose inputs have other strategies
+        return _Group(None, inputs)
     labelled = group if "format" in group else config
     labelled.choice("format", dict.fromkeys((*_FORMATS, "mixed-precision")), _FORMATS[0])
-    weights, targets = group.section("weights"), group.get("targets")
-    if not isinstance(targets, list) or not all(map(_is_target, targets)):
-        group.refuse("targets", "it should list names, classes and valid patterns")
-    dtype, bits = weights.choice("type", _CODE_TYPES, "int"), weights.size("num_bits", 8, most=8)
+    weights = group.section("weights")
+    dtype, bits = _code_type(weights), weights.size("num_bits", 8, most=8)
     if bits < (8 if dtype == FP8 else 2):
         weights.refuse("num_bits", "floats have 8 bits, and integers 2 to 8")
     if dtype == FP8:
         weights.expect(symmetric=True)
-    if "output_activations" in group and not all(re.search("[kv]_proj", t) for t in targets):
-        group.refuse("output_activations", "only the outputs that go to the KV cache are rounded")
-    inputs = group.section("input_activations") if "input_activations" in group else None
     if inputs is not None:
         _activation_type(inputs)
-        strategies = ("tensor", "token", "group") if inputs.flag("dynamic", False) else ("tensor",)
-        inputs.choice("strategy", dict.fromkeys(strategies), "tensor")
-    return _Group(targets, dtype, bits, _block(weights), weights.flag("symmetric", True), inputs)
+        _input_strategy(inputs)
+    return _Group(_Weights(dtype, bits, _block(weights), weights.flag("symmetric", True)), inputs)
 
 
-def _is_target(target: object) -> bool:
-    try:
-        return isinstance(target, str) and bool(target[:3] != "re:" or re.compile(target[3:]))
-    except re.error:
-        return False
+def _strategy(arguments: Settings, supported: tuple[str, ...]) -> str:
+    """One that is left out follows from `group_size`."""
+    size = arguments.get("group_size")
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    return arguments.choice("strategy", {name: name for name in supported}, implied, any_case=True)
+
+
+def _input_strategy(inputs: Settings) -> str:
+    is_dynamic = inputs.flag("dynamic", False)
+    return _strategy(inputs, ("tensor", "token", "group") if is_dynamic else ("tensor",))
 
 
 def _block(weights: Settings) -> Shape:
-    strategies = {name: name for name in ("tensor", "channel", "group", "block")}
-    strategy = weights.choice("strategy", strategies)
+    strategy = _strategy(weights, ("tensor", "channel", "group", "block"))
     if strategy == "block":
         return read_block(weights, "block_structure")
     if strategy == "group":
@@ -117,14 +177,19 @@ def _block(weights: Settings) -> Shape:
     return PER_TENSOR if strategy == "tensor" else PER_ROW
 
 
+def _code_type(arguments: Settings) -> torch.dtype:
+    return arguments.choice("type", _CODE_TYPES, "int", any_case=True)
+
+
 def _activation_type(activations: Settings) -> torch.dtype:
     activations.expect(num_bits=8, symmetric=True)
-    return activations.choice("type", _CODE_TYPES, "float")
+    return _code_type(activations)
 
 
 def _read_inputs(module: Module, inputs: Settings) -> None:
-    dtype, strategy = _activation_type(inputs), inputs.get("strategy", "tensor")
+    dtype, strategy = _activation_type(inputs), _input_strategy(inputs)
     if not inputs.flag("dynamic", False):
+        _require_one_scale(module, "input_scale")
         module.leaves["q_input"] = take_quantizer(module, "input_scale", dtype)
     elif strategy == "tensor":
         module.leaves["q_input"] = DynamicScaledQuantizer(dtype=dtype, per="tensor")
@@ -133,9 +198,9 @@ def _read_inputs(module: Module, inputs: Settings) -> None:
         module.notices += [COARSER_INPUTS] if strategy == "group" else []
 
 
-def _read_weight(module: Module, group: _Group) -> PlanarQuantizedTensor:
+def _read_weight(module: Module, group: _Weights) -> PlanarQuantizedTensor:
     shape, codes = _take_codes(module, group)
-    scale = take_scale(module, "weight_scale", shape, group.block)
+    scale = take_scale(module, "weight_scale", shape, group.block, any_axis=False)
     planes = {"codes": codes, "scale": scale}
     if not group.is_symmetric:
         planes["zero"] = _take_zeros(module, scale.shape, group.bits)
@@ -156,7 +221,7 @@ def _read_weight(module: Module, group: _Group) -> PlanarQuantizedTensor:
     return grouped_weight(shape, GroupedLayout(group.bits, group.block[1]), planes)
 
 
-def _take_codes(module: Module, group: _Group) -> tuple[Shape, Plane]:
+def _take_codes(module: Module, group: _Weights) -> tuple[Shape, Plane]:
     """Integers come back unsigned and packed."""
     bits = group.bits
     if group.dtype == FP8:

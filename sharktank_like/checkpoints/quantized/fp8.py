@@ -3,6 +3,7 @@
 Their lists of layers to skip are not read: the tensors that are present tell the same.
 """
 
+import re
 from fnmatch import fnmatchcase
 from typing import Literal
 
@@ -14,6 +15,8 @@ from sharktank_like.checkpoints.quantized.scales import (
     FP8,
     FP8_TYPES,
     PER_ROW,
+    PER_TENSOR,
+    block_counts,
     drop_zero_point,
     read_cache_scales,
     scaled_weight,
@@ -30,6 +33,8 @@ _QUARK_SCOPES: dict[str, Literal["tensor", "token"]] = {
     "per_tensor": "tensor",
     "per_channel": "token",
 }
+_QUARK_BLOCKS = {"per_tensor": PER_TENSOR, "per_channel": PER_ROW}
+_USUAL_BLOCK = (128, 128)
 _MODELOPT_IS_STATIC = {"FP8": True, "FP8_PER_CHANNEL_PER_TOKEN": False}
 
 
@@ -39,7 +44,7 @@ def fbgemm(config: Settings) -> Reader:
     )
 
     def read(module: Module) -> None:
-        if _read_weight(module):
+        if _read_weight(module, PER_ROW):
             module.leaves.pop("input_scale_ub", None)  # a buffer that repeats the config's bound
             module.leaves["q_input"] = inputs
         for key in ("gate_up_proj", "down_proj"):
@@ -50,11 +55,14 @@ def fbgemm(config: Settings) -> Reader:
 
 
 def plain(config: Settings) -> Reader:
-    is_static = config.choice("activation_scheme", {"static": True, "dynamic": False}, "dynamic")
-    block = read_block(config, "weight_block_size") if "weight_block_size" in config else None
+    schemes = {"static": True, "dynamic": False}
+    is_static = config.choice("activation_scheme", schemes, "dynamic", any_case=True)
+    stated = read_block(config, "weight_block_size") if "weight_block_size" in config else None
+    is_left_out = stated is None and not config.is_null("weight_block_size")
 
     def read(module: Module) -> None:
-        if _read_weight(module, block):
+        block = _USUAL_BLOCK if is_left_out and _has_usual_blocks(module) else stated
+        if _read_weight(module, block, "weight_scale_inv" if block else "weight_scale"):
             _read_inputs(module, is_static)
             if block and not is_static:
                 module.notices.append(COARSER_INPUTS)
@@ -70,7 +78,7 @@ def modelopt(config: Settings) -> Reader:
     has_cache = "kv_cache_quant_algo" in config or "kv_cache_scheme" in config
 
     def read(module: Module) -> None:
-        if _read_weight(module):
+        if _read_weight(module, PER_TENSOR if is_static else PER_ROW):
             _read_inputs(module, is_static)
         read_cache_scales(module)
         if has_cache and module.name.endswith(".k_proj") and "q_cache" not in module:
@@ -95,7 +103,11 @@ def quark(config: Settings) -> Reader:
 
 
 def _quark_layer(layer: Settings) -> Reader:
-    weight_type = layer.section("weight").choice("dtype", _QUARK_TYPES)
+    weight = layer.section("weight")
+    weight_type = weight.choice("dtype", _QUARK_TYPES)
+    block = weight.choice("qscheme", _QUARK_BLOCKS)
+    if block == PER_ROW and weight.get("ch_axis", 0) not in (0, -2):
+        weight.refuse("ch_axis", "a weight's scales must run along its outputs")
     inputs, dynamic = layer.section("input_tensors"), None
     input_type = inputs.choice("dtype", _QUARK_TYPES, "fp8_e4m3")
     if inputs.flag("is_dynamic", False):
@@ -104,8 +116,8 @@ def _quark_layer(layer: Settings) -> Reader:
 
     def read(module: Module) -> None:
         if "weight_scale" in module and module.holds("weight", FLOATS):
-            _round_fake_weight(module, weight_type)
-        elif not _read_weight(module):
+            _round_fake_weight(module, weight_type, block)
+        elif not _read_weight(module, block):
             return
         drop_zero_point(module, "weight_zero_point")
         if "input_tensors" in layer:
@@ -116,14 +128,24 @@ def _quark_layer(layer: Settings) -> Reader:
 
 def read_block(config: Settings, key: str) -> Shape:
     block = config.get(key)
+    if isinstance(block, str) and re.fullmatch("[0-9]{1,9}x[0-9]{1,9}", block):
+        block = [int(size) for size in block.split("x")]
     if not isinstance(block, list) or [type(n) is int and n > 0 for n in block] != [True, True]:
         config.refuse(key, "it should be two positive whole numbers")
     return tuple(block)
 
 
-def _read_weight(module: Module, block: Shape | None = None) -> bool:
+def _has_usual_blocks(module: Module) -> bool:
+    """With no block size, transformers means its usual one, and other producers mean no blocks."""
+    if "weight" not in module or "weight_scale_inv" not in module:
+        return False
+    shape, counts = (module.leaves[k].planes["data"].shape for k in ("weight", "weight_scale_inv"))
+    return len(shape) == 2 and counts == block_counts(shape, _USUAL_BLOCK) != (1, 1)
+
+
+def _read_weight(module: Module, block: Shape | None, usual_key: str = "weight_scale") -> bool:
     """Whether the module is quantized. `weight_scale_inv` multiplies too, despite its name."""
-    key = "weight_scale_inv" if block or "weight_scale_inv" in module else "weight_scale"
+    key = "weight_scale_inv" if "weight_scale_inv" in module else usual_key
     if key not in module and not module.holds("weight", FP8_TYPES):
         return False
     codes = module.take("weight", FP8_TYPES, (None, None))
@@ -139,12 +161,12 @@ def _read_inputs(module: Module, is_static: bool) -> None:
     )
 
 
-def _round_fake_weight(module: Module, dtype: torch.dtype) -> None:
+def _round_fake_weight(module: Module, dtype: torch.dtype, block: Shape) -> None:
     """Quark's `fake_quantized` keeps floats, and rounds them with these scales when it runs."""
     floats = module.take("weight", FLOATS, (None, None))
-    scale = take_scale(module, "weight_scale", floats.shape)
+    scale = take_scale(module, "weight_scale", floats.shape, block)
     codes = floats.map(lambda data: encode(data, scale.load().float(), dtype), dtype=dtype)
-    module.leaves["weight"] = scaled_weight(codes, scale)
+    module.leaves["weight"] = scaled_weight(codes, scale, block)
 
 
 def _take_experts(module: Module, key: str) -> PlanarQuantizedTensor:

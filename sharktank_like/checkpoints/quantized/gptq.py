@@ -1,6 +1,7 @@
 """GPTQ and AWQ: unsigned codes in int32 words, with a scale and a zero point per group."""
 
-from dataclasses import replace
+import re
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -24,27 +25,36 @@ _LOST_ZEROS = (
 )
 
 
+@dataclass(frozen=True)
+class _Scheme:
+    bits: int
+    group: int
+    is_reordered: bool
+
+
 def gptq(config: Settings) -> Reader:
     config.expect(is_marlin_format=False, pack_dtype="int32")
     label = "checkpoint_format" if "checkpoint_format" in config else "format"
-    less_by = config.choice(label, _STORED_ZERO_IS_LESS_BY, "gptq")
-    bits, group = _read_bits(config, "bits", (2, 3, 4, 8)), _read_group(config, "group_size")
-    varies, is_reordered = bool(config.get("dynamic")), config.flag("desc_act", False)
-    is_reordered = is_reordered and not config.flag("static_groups", False)
+    less_by = config.choice(label, _STORED_ZERO_IS_LESS_BY, "gptq", any_case=True)
+    general, special = _read_scheme(config), _read_special_schemes(config)
+    varies = bool(config.get("dynamic"))
 
     def read(module: Module) -> None:
         if "qweight" not in module:
             return
         words = module.take("qweight", _WORDS, (None, None))
-        layout = _measure_layout(module, words) if varies else GroupedLayout(bits, group)
+        scheme = next((own for pattern, own in special if pattern.match(module.name)), general)
+        # Either form decodes alike, but the fingerprints in bundles depend on which it is.
+        is_whole = varies and scheme.group >= words.shape[0] * 32 // scheme.bits
+        layout = GroupedLayout(scheme.bits, WHOLE if is_whole else scheme.group)
         shape = (words.shape[1], words.shape[0] * 32 // layout.bits)
         scale, zero = _take_groups(module, shape, layout)
         size = (shape[0], packed_size(shape[1], layout.bits))
         codes = words.map(lambda w: words_to_bytes(w.T, layout.bits, shape[1]), size, torch.uint8)
         planes = {"codes": codes, "scale": scale, **_true_zeros(module, zero, layout.bits, less_by)}
-        if "g_idx" in module or (is_reordered and layout.group != WHOLE):
+        if "g_idx" in module or (scheme.is_reordered and layout.group != WHOLE):
             # Experts must be stored alike, even one whose order happens to be plain.
-            is_kept = is_reordered and ".experts." in module.name
+            is_kept = (general.is_reordered or scheme.is_reordered) and ".experts." in module.name
             planes |= take_index(module, "g_idx", shape[1], layout.group, is_kept)
         module.leaves["weight"] = grouped_weight(shape, layout, planes)
 
@@ -52,6 +62,7 @@ def gptq(config: Settings) -> Reader:
 
 
 def awq(config: Settings) -> Reader:
+    config = config.with_defaults(bits=4, group_size=128)
     label = "version" if "version" in config else "format"
     if str(config.get(label, "gemm")).lower() != "gemm":
         config.refuse(label, "only 'gemm' is")
@@ -124,15 +135,26 @@ def _read_group(config: Settings, key: str) -> int:
     return WHOLE if config.get(key) == -1 else config.size(key)
 
 
-def _measure_layout(module: Module, words: Plane) -> GroupedLayout:
-    """For a config whose `dynamic` patterns give some layers other sizes."""
-    zeros = module.leaves.get("qzeros")
-    shape = zeros.planes["data"].shape if zeros else ()
-    if len(shape) != 2 or 0 in shape or shape[1] * 32 // words.shape[1] not in (2, 3, 4, 8):
-        module.refuse("has no qzeros that fit its qweight")
-    bits = shape[1] * 32 // words.shape[1]
-    least = -(-words.shape[0] * 32 // bits // shape[0])  # a last group may be short
-    return GroupedLayout(bits, WHOLE if shape[0] == 1 else 1 << (least - 1).bit_length())
+def _read_scheme(config: Settings) -> _Scheme:
+    is_reordered = config.flag("desc_act", False) and not config.flag("static_groups", False)
+    group = _read_group(config.with_defaults(group_size=128), "group_size")
+    return _Scheme(_read_bits(config, "bits", (2, 3, 4, 8)), group, is_reordered)
+
+
+def _read_special_schemes(config: Settings) -> list[tuple[re.Pattern[str], _Scheme]]:
+    """The patterns of `dynamic`, of which a module takes the first that matches."""
+    keys = ("bits", "group_size", "desc_act", "static_groups")
+    inherited = {key: config.get(key) for key in keys if key in config}
+    patterns, schemes = config.section("dynamic"), []
+    for pattern in config.get("dynamic", {}):
+        if pattern.startswith("-:"):  # these modules stay in floats
+            continue
+        scheme = _read_scheme(patterns.section(pattern).with_defaults(**inherited))
+        try:
+            schemes.append((re.compile(pattern.removeprefix("+:")), scheme))
+        except re.error as error:
+            patterns.refuse(pattern, f"its name is not a valid pattern ({error})")
+    return schemes
 
 
 def _take_groups(module: Module, shape: Shape, layout: GroupedLayout) -> tuple[Plane, Plane]:

@@ -31,13 +31,20 @@ def block_counts(shape: Shape, block: Shape) -> Shape:
     return tuple(1 if step == WHOLE else -(-size // step) for size, step in pairs)
 
 
-def take_scale(module: Module, key: str, shape: Shape, block: Shape | None = None) -> Plane:
-    """With no `block`, there is one scale, or one per row."""
+def take_scale(
+    module: Module, key: str, shape: Shape, block: Shape | None, any_axis: bool = True
+) -> Plane:
+    """With no `block`, the config does not say, and there is one scale or one per row.
+
+    With `any_axis`, a column of scales may be stored as a row.
+    """
     scale = module.take(key, (*FLOATS, *_EXPONENTS))
     if block is None:
         block = PER_TENSOR if math.prod(scale.shape) == 1 else PER_ROW
     counts = block_counts(shape, block)
-    if [size for size in scale.shape if size != 1] != [size for size in counts if size != 1]:
+    fits = [size for size in scale.shape if size != 1] == [size for size in counts if size != 1]
+    is_turned = len(scale.shape) == len(counts) and scale.shape != counts
+    if not fits or (is_turned and not any_axis):
         module.refuse(f"has {key} of the shape {list(scale.shape)}, not {list(counts)}")
     if scale.dtype in _EXPONENTS:
         scale = scale.map(lambda data: data.view(torch.float8_e8m0fnu).float(), dtype=torch.float32)

@@ -1,0 +1,56 @@
+"""Which target of a compressed-tensors config a module falls under, in that library's order."""
+
+import re
+from collections.abc import Iterable
+
+from sharktank_like.models.families.settings import Settings
+
+_TABLES = ("embed_tokens", "word_embeddings", "wte", "wpe")
+_FALCON_LINEARS = ("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h")
+_OTHER_MATRICES = ("gate", "c_attn", "c_proj", "c_fc")  # routers, and GPT-2's Conv1D
+
+
+def read_targets(config: Settings, key: str, default: list[str] | None = None) -> list[str]:
+    targets = config.get(key, default)
+    if not isinstance(targets, list) or not all(map(_is_target, targets)):
+        config.refuse(key, "it should list names, classes and valid patterns")
+    return targets
+
+
+def best_target(name: str, targets: Iterable[str]) -> str | None:
+    """The module's own name comes first, then patterns, then classes; each kind alphabetically."""
+    ordered, classes = sorted(targets), _classes(name)
+    matches = [
+        *(target for target in ordered if target == name),
+        *(target for target in ordered if target[:3] == "re:" and re.match(target[3:], name)),
+        *(target for target in ordered if target in classes),
+    ]
+    return matches[0] if matches else None
+
+
+def subclass_target(name: str, targets: Iterable[str]) -> str | None:
+    """A publisher's own code may have a class that we know only by the end of its name."""
+    kind = _classes(name)[0]
+    return min((target for target in targets if target.endswith(kind)), default=None)
+
+
+def is_linear(name: str) -> bool:
+    """For a module whose weight is a matrix: whether transformers makes it a `Linear`."""
+    return name.rpartition(".")[2] not in (*_TABLES, *_OTHER_MATRICES)
+
+
+def _classes(name: str) -> tuple[str, ...]:
+    """Those of the module in transformers, torch's own first."""
+    last = name.rpartition(".")[2]
+    if last in _TABLES:
+        return ("Embedding", "Module")
+    if last in _FALCON_LINEARS:
+        return ("Linear", "Module", "FalconLinear")
+    return ("Linear", "Module", "Llama4Router") if last == "router" else ("Linear", "Module")
+
+
+def _is_target(target: object) -> bool:
+    try:
+        return isinstance(target, str) and bool(target[:3] != "re:" or re.compile(target[3:]))
+    except re.error:
+        return False
