@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
-from sharktank_like.checkpoints.huggingface import translate_config
+from sharktank_like.checkpoints.adapters import ADAPTER_CONFIG, refuse_adapter
+from sharktank_like.checkpoints.huggingface import named_weights, translate_config
 from sharktank_like.checkpoints.quantized import SIDE_FILES, find_reader
+from sharktank_like.checkpoints.shards import indexed_files
 from sharktank_like.checkpoints.tokenizer_files import OLDER_FILES
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_text
@@ -20,6 +22,7 @@ _NEEDED_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    ADAPTER_CONFIG,
     *SIDE_FILES,
 ]
 _STAND_INS = {
@@ -55,7 +58,7 @@ def download(name: str, *, weights: bool = True) -> Path:
 
     not_here = f"{name} is not a file or folder here"
     try:
-        config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
+        config = _download_config(name)
         if not weights:
             return config.parent
         translate_config(config.parent)  # refuse a model before downloading its weights
@@ -64,6 +67,10 @@ def download(name: str, *, weights: bool = True) -> Path:
         for usual, older in _STAND_INS.items():
             if not any(folder.glob(usual)):
                 huggingface_hub.snapshot_download(name, allow_patterns=older)
+        if file := named_weights(folder):
+            path = Path(huggingface_hub.hf_hub_download(name, file))
+            for shard in indexed_files(path) if path.suffix == ".json" else ():
+                huggingface_hub.hf_hub_download(name, shard.name)
         return folder
     except errors.GatedRepoError:
         raise InputError(
@@ -82,3 +89,15 @@ def download(name: str, *, weights: bool = True) -> Path:
         ) from None
     except errors.HfHubHTTPError as error:
         raise InputError(f"{not_here}, and the hub refused it: {error}") from None
+
+
+def _download_config(name: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
+    except errors.LocalEntryNotFoundError:  # the hub is out of reach, so asking again is no use
+        raise
+    except errors.EntryNotFoundError:
+        refuse_adapter(name, Path(huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)).parent)

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from sharktank_like.checkpoints.adapters import check_for_adapter, refuse_lora_tensors
 from sharktank_like.checkpoints.quantized import assemble
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.safetensors_files import read_safetensors
 from sharktank_like.checkpoints.tokenizer_files import read_tokenizer
 from sharktank_like.checkpoints.torch_files import read_torch_folder
+from sharktank_like.checkpoints.wrappers import unwrapped
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families import FAMILIES
 from sharktank_like.models.families.settings import Settings
@@ -35,14 +37,31 @@ def translate_config(folder: Path) -> Translation:
 
 
 def read_folder(folder: Path) -> Dataset:
+    check_for_adapter(folder)
     translation = translate_config(folder)
-    stored = assemble(folder, _read_tensors(folder))
-    theta = rename(stored, translation, f"the weights in {folder} do not fit its config.json")
+    tensors = unwrapped(_read_tensors(folder), folder)
+    refuse_lora_tensors(tensors, folder)
+    heading = f"the weights in {folder} do not fit its config.json"
+    theta = rename(assemble(folder, tensors), translation, heading, lenient=True)
     model = Model(translation.decoder, theta, read_tokenizer(folder), read_end_tokens(folder))
     return model.to_dataset()
 
 
+def named_weights(folder: Path) -> str | None:
+    """The safetensors file or index that the config names in place of the usual one."""
+    config = read_config(folder / "config.json")
+    name = config.get("transformers_weights")
+    if name is None:
+        return None
+    is_here = isinstance(name, str) and Path(name).name == name and "\0" not in name
+    if not is_here or not name.endswith((".safetensors", ".safetensors.index.json")):
+        config.refuse("transformers_weights", "it should name a safetensors file of this folder")
+    return str(name)
+
+
 def _read_tensors(folder: Path) -> dict[str, InferenceTensor]:
+    if name := named_weights(folder):
+        return read_safetensors(folder, name)
     if not any(folder.glob("model*.safetensors*")) and any(folder.glob("pytorch_model*.bin*")):
         return read_torch_folder(folder)
     return read_safetensors(folder)

@@ -11,6 +11,7 @@ from tokenizers import processors
 from sharktank_like.checkpoints import byte_pairs, tokenizer_files
 from sharktank_like.checkpoints.gguf_tokenizer import LLAMA3_WORDS
 from sharktank_like.checkpoints.torch_files import read_torch_file
+from sharktank_like.checkpoints.wrappers import unwrapped
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
@@ -83,15 +84,19 @@ def _read_scaling(params: Settings, width: int) -> dict[str, Any] | None:
 def read_parts(path: Path) -> dict[str, InferenceTensor]:
     """A state dict. A large model comes as `consolidated.00.pth` and so on, one for each GPU."""
     if not _PART.fullmatch(path.name):
-        return read_torch_file(path)
+        return _read_part(path)
     count = 1 + max(
         int(p.suffixes[0][1:]) for p in path.parent.iterdir() if _PART.fullmatch(p.name)
     )
-    parts = [read_torch_file(path.with_name(f"consolidated.{n:02}.pth")) for n in range(count)]
+    parts = [_read_part(path.with_name(f"consolidated.{n:02}.pth")) for n in range(count)]
     types = [{name: tensor.plane_types for name, tensor in part.items()} for part in parts]
     if any(each != types[0] for each in types):
         raise InputError(f"the parts of {path} differ in their tensors; are they of one model?")
     return parts[0] if count == 1 else {name: _joined(name, parts) for name in parts[0]}
+
+
+def _read_part(path: Path) -> dict[str, InferenceTensor]:
+    return unwrapped(read_torch_file(path), path)
 
 
 def _joined(name: str, parts: Sequence[Mapping[str, InferenceTensor]]) -> InferenceTensor:

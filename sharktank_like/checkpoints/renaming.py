@@ -1,31 +1,33 @@
 """Applies a family's name table: renames, transposes, unfuses and stacks, without reading yet."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 import torch
 
+from sharktank_like.checkpoints.leftovers import find_leftovers, pass_over_harmless
 from sharktank_like.models.families.translation import Module, Place, Rows, Translation
 from sharktank_like.models.nodes import ExpertsNode, Node, Slot, find_problems, guarded
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.limits import MOST_TENSORS, require_at_most
 from sharktank_like.support.reporting import notice
-from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import StaticScaledQuantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor, stack
 from sharktank_like.types.theta import Theta
 
-_RECOMPUTED_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _IN_BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
-def rename(stored: Mapping[str, Leaf], translation: Translation, heading: str) -> Theta:
-    """Refuses missing, misshapen and leftover tensors under `heading`, by their stored names."""
+def rename(
+    stored: Mapping[str, Leaf], translation: Translation, heading: str, *, lenient: bool = False
+) -> Theta:
+    """Refuses missing, misshapen and leftover tensors under `heading`, by their stored names.
+
+    `lenient` passes over the leftovers that cannot matter, such as a value head, with a notice.
+    """
     importer, nodes = _Importer(stored, translation), translation.decoder.nodes()
     count = sum(map(_expert_count, nodes.values()))
     require_at_most(count, MOST_TENSORS, "the number of tensors that the config describes")
@@ -35,7 +37,10 @@ def rename(stored: Mapping[str, Leaf], translation: Translation, heading: str) -
     if translation.tied:
         _tie(leaves)
     problems = [*find_problems(leaves, importer.slots, labels), *importer.problems]
-    raise_problems(heading, [*problems, *_leftovers(stored, importer.used, translation.skipped)])
+    leftovers = find_leftovers(stored, importer.used, translation.skipped)
+    if lenient and not problems:  # or else they may be the missing tensors, under other names
+        leftovers = pass_over_harmless(leftovers, importer.own_prefixes())
+    raise_problems(heading, [*problems, *(f"{n} is not part of this model" for n in leftovers)])
     if importer.widened:
         notice(
             f"the experts of {len(importer.widened)} stacks have input scales of their own; each "
@@ -56,6 +61,14 @@ class _Importer:
         # A model that was saved without its head lacks the outermost name, such as `transformer`.
         outermost = _forms(translation.names["token_embd"])[0].name.partition(".")[0] + "."
         self._dropped = "" if any(name.startswith(outermost) for name in stored) else outermost
+        self._outermost = outermost
+
+    def own_prefixes(self) -> tuple[str, ...]:
+        """How the stored names begin that lie in a block of any number, or in another module."""
+        modules = (form for place in self.translation.names.values() for form in _forms(place))
+        prefixes = {f"{module.name}.".partition("{}")[0] for module in modules}
+        inner = {prefix.removeprefix(self._outermost) for prefix in prefixes}
+        return (*inner, *(self._outermost + prefix for prefix in inner))
 
     def add_node(self, name: str, node: Node) -> None:
         translation, match = self.translation, _IN_BLOCK.match(name)
@@ -176,26 +189,3 @@ def _hold_the_same(a: Leaf, b: Leaf) -> bool:
     pairs = zip(a.planes.values(), b.planes.values(), strict=False)
     is_alike = (a.to_record(), a.plane_types) == (b.to_record(), b.plane_types)
     return is_alike and all(p.load().equal(q.load()) for p, q in pairs)
-
-
-def _leftovers(
-    stored: Mapping[str, Leaf], used: set[str], skipped: Mapping[str, str]
-) -> Iterator[str]:
-    by_reason = defaultdict(list)
-    for name in stored:
-        if name in used or name.endswith(_RECOMPUTED_BUFFERS) or _is_idle_bias(name, stored):
-            continue
-        reason = next((why for pattern, why in skipped.items() if fnmatchcase(name, pattern)), None)
-        if reason is None:
-            yield f"{name} is not part of this model"
-        else:
-            by_reason[reason].append(name)
-    for reason, names in by_reason.items():
-        notice(f"{len(names)} tensors are not used, such as {names[0]}: {reason}")
-
-
-def _is_idle_bias(name: str, stored: Mapping[str, Leaf]) -> bool:
-    """AutoGPTQ gives every layer that it quantizes a bias, of zeros if the model has none."""
-    bias, weight = stored[name], stored.get(name.removesuffix("bias") + "weight")
-    is_added = isinstance(weight, PlanarQuantizedTensor) and name.endswith(".bias")
-    return is_added and isinstance(bias, PrimitiveTensor) and not bias.as_torch().any()

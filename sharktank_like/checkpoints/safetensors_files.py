@@ -8,6 +8,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
+from sharktank_like.checkpoints.adapters import is_adapter_file
 from sharktank_like.checkpoints.shards import indexed_files, read_each
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import refuse_unfinished, require_file
@@ -36,8 +37,12 @@ _DTYPES = {
 }
 
 
-def read_safetensors(folder: Path) -> dict[str, InferenceTensor]:
-    return read_each(_list_files(folder), _read_file)
+def read_safetensors(folder: Path, name: str | None = None) -> dict[str, InferenceTensor]:
+    """`name` is that of a file or an index to read in place of the usual ones."""
+    if name is None:
+        return read_each(_list_files(folder), _read_file)
+    path = folder / name
+    return read_each(indexed_files(path) if path.suffix == ".json" else [path], _read_file)
 
 
 def write_safetensors(folder: Path, planes: Mapping[str, Plane]) -> None:
@@ -72,7 +77,7 @@ def _list_files(folder: Path) -> list[Path]:
     if single.exists():
         return [single]
     if not index.exists():
-        if paths := sorted(folder.glob("*.safetensors")):
+        if paths := sorted(p for p in folder.glob("*.safetensors") if not is_adapter_file(p)):
             return paths
         refuse_unfinished(folder, "*")
         raise InputError(f"{folder} has no .safetensors files, and no pytorch_model.bin")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from sharktank_like.checkpoints import hub
+from sharktank_like.checkpoints.adapters import is_adapter_file, refuse_adapter
 from sharktank_like.checkpoints.huggingface import read_folder
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
@@ -57,6 +58,8 @@ def _read_file(path: Path) -> Dataset:
         from sharktank_like.checkpoints.gguf_model import read_gguf
 
         return read_gguf(path)
+    if is_adapter_file(path):
+        refuse_adapter(path, path.parent)
     if path.suffix in (".safetensors", ".json"):
         raise InputError(f"{path} is only part of a checkpoint; give its folder, {path.parent}")
     raise InputError(f"{path} is neither a GGUF file nor an .irpa dataset or a torch file")

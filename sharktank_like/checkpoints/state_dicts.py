@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from sharktank_like.checkpoints import meta_files
+from sharktank_like.checkpoints import adapters, meta_files
+from sharktank_like.checkpoints.huggingface import translate
 from sharktank_like.checkpoints.quantized.modules import read_modules
 from sharktank_like.checkpoints.quantized.tinygemm import tinygemm
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.written_names import module_of
 from sharktank_like.models.decoder import Model
-from sharktank_like.models.families import FAMILIES
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
     Module,
@@ -45,14 +45,18 @@ _TORCHTUNE = (
 
 
 def read_state_dict(path: Path, config_path: Path | None) -> Dataset:
+    if adapters.is_adapter_file(path):
+        adapters.refuse_adapter(path, path.parent)
     tensors = {
         _as_weight(name): tensor
         for name, tensor in meta_files.read_parts(path).items()
         if name not in _RECOMPUTED_BUFFERS
     }
+    adapters.refuse_lora_tensors(tensors, path)
+    adapters.notice_adapter(path.parent)
     config_path = _find_config(config_path or path.parent, path)
     config = _read_config(config_path, tensors)
-    translation = config.choice("model_type", FAMILIES)(config)
+    translation = translate(config)
     if _TABLE in tensors:
         config.choice("model_type", dict.fromkeys(("llama", "mistral")))
         names = _find_names(tensors, translation.decoder.blocks[0].attention)
@@ -60,7 +64,7 @@ def read_state_dict(path: Path, config_path: Path | None) -> Dataset:
         translation = replace(translation, names=names, tied=is_tied)
     heading = f"the weights in {path} do not fit {config_path}"
     stored = read_modules(tensors, tinygemm(_input_counts(translation)), heading)
-    theta = rename(stored, translation, heading)
+    theta = rename(stored, translation, heading, lenient=_TABLE not in tensors)
     tokenizer = meta_files.read_tokenizer(path.parent) or meta_files.read_tokenizer(
         config_path.parent
     )
