@@ -13,6 +13,7 @@ from sharktank_like.models.positions import Rotary
 from sharktank_like.models.step import Step
 from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.paging import PageGeometry
+from sharktank_like.support.arguments import check_fields
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.limits import MOST_HEAD_CHANNELS, MOST_HEADS, require_at_most
 from sharktank_like.types.theta import Theta
@@ -38,6 +39,7 @@ class Attention:
     temperature: Temperature | None = None
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if min(self.head_count, self.kv_head_count) < 1 or self.head_count % self.kv_head_count:
             raise InputError(
                 f"{self.head_count} attention heads cannot share {self.kv_head_count} KV heads"

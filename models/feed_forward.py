@@ -10,6 +10,7 @@ from sharktank_like.models.nodes import ExpertsNode, LinearNode, Node, RouterNod
 from sharktank_like.models.step import Step
 from sharktank_like.ops.experts import Weighting
 from sharktank_like.ops.tokenwise import Activation
+from sharktank_like.support.arguments import check_fields
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.limits import MOST_EXPERTS, require_at_most
 from sharktank_like.types.theta import Theta
@@ -26,6 +27,9 @@ class FeedForward:
     activation: Activation = "silu"
     gated: bool = True
     """`activation(gate) * up`, or else `activation(up)`."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     def __call__(self, x: torch.Tensor, theta: Theta, step: Step, suffix: str = "") -> torch.Tensor:
         return project_and_sum(

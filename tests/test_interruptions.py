@@ -51,7 +51,7 @@ def test_a_failed_write_leaves_the_earlier_output(llama, fp8_bundle, tmp_path, n
     """A limit on the size of files fails a write as a full disk does."""
     output = shutil.copytree(fp8_bundle, tmp_path / "out")
     arguments = {
-        "quantize": (llama, "-o", output / "parameters.irpa"),
+        "quantize": (llama, "-o", output / "mine.irpa"),
         "export": (llama, "-o", output),
         "compile": (output,),
     }

@@ -102,7 +102,7 @@ def test_the_older_files_of_special_and_added_tokens(has_decoder, tmp_path):
         "{% set a = 1 %}{%- generation -%} {% set a = 2 %}{%- endgeneration %}{{ a }}",
         "{{ messages | tojson }} {{ tools | tojson(indent=2) }} {{ documents | tojson }}",
         "{{ messages | tojson(ensure_ascii=True, separators=(',', ':'), sort_keys=True) }}",
-        "{% for m in messages %}{% if loop.first %}{% continue %}{% endif %}a{% break %}{% endfor %}",
+        "{% for m in 'abc' %}{% if loop.first %}{% continue %}{% endif %}a{% break %}{% endfor %}",
         "{{ strftime_now('%Y') }}{{ dict(a=1) }}{% set n = namespace(a=1) %}{{ n.a }}",
         "{{ bos_token }}|{{ sep_token }}|{{ turn_token }}|{{ mask_token }}|{{ pad_token }}",
         "  {% if true %}\n  a\n  {% endif %}\nb\n",

@@ -116,6 +116,7 @@ def test_a_fault_in_the_shipped_entry_alone_is_caught(fp8_bundle, tmp_path):
 
 
 def test_the_command_names_the_first_block_to_diverge(fp8_bundle, llama, tmp_path, command):
+    fp8_bundle = shutil.copytree(fp8_bundle, tmp_path / "out")
     other = edited_copy(llama, tmp_path / "other", tensors=weight_off_by_5_percent)
     table = command("validate", fp8_bundle, "--dataset", other)
     assert table.status == 1

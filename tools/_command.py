@@ -31,9 +31,11 @@ class Command:
 
     def __call__(self, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
         args = self._parse(list(sys.argv[1:] if argv is None else argv), prog)
-        if isinstance(sys.stdout, io.TextIOWrapper):  # a path or a text that it cannot encode
-            sys.stdout.reconfigure(errors="backslashreplace")
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # for a path or a text that it cannot encode
+                stream.reconfigure(errors="backslashreplace")
         handler, level = logging.StreamHandler(), logger.level
+        handler.addFilter(_EachNoticeOnce())
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
@@ -49,6 +51,8 @@ class Command:
             return 128 + signal.SIGPIPE
         except (InputError, OSError) as error:
             return _fail(f"error: {error}", BAD_INPUT)
+        except MemoryError as error:
+            return _fail(f"error: there is not enough memory for this ({error})", BAD_INPUT)
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
         finally:
@@ -67,6 +71,18 @@ class Command:
         parser.epilog = "Flags after -- go to iree-compile, and win over ours."
         cut = argv.index("--") if "--" in argv else len(argv)
         return parser.parse_args(argv[:cut], argparse.Namespace(compiler_flags=argv[cut + 1 :]))
+
+
+class _EachNoticeOnce(logging.Filter):
+    """A command may read a config or open a model twice."""
+
+    def __init__(self) -> None:
+        self._shown: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_repeated = record.levelno == logging.WARNING and record.getMessage() in self._shown
+        self._shown.add(record.getMessage())
+        return not is_repeated
 
 
 def add_switch(parser: "argparse._ActionsContainer", flag: str, description: str) -> None:

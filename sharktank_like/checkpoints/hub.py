@@ -8,8 +8,10 @@ from sharktank_like.checkpoints.huggingface import named_weights, translate_conf
 from sharktank_like.checkpoints.quantized import SIDE_FILES, find_reader
 from sharktank_like.checkpoints.shards import indexed_files
 from sharktank_like.checkpoints.tokenizer_files import OLDER_FILES
+from sharktank_like.checkpoints.tokenizer_settings import ADDED_TOKENS_FILE
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_text
+from sharktank_like.support.tokenizer import TEMPLATE_FILES
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".gguf", ".irpa", ".safetensors", ".json", ".pt", ".pth", ".bin")
@@ -21,7 +23,8 @@ _NEEDED_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    ADDED_TOKENS_FILE,
+    *TEMPLATE_FILES.values(),
     ADAPTER_CONFIG,
     *SIDE_FILES,
 ]

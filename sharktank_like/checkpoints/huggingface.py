@@ -1,6 +1,7 @@
 """Reads a Hugging Face folder."""
 
 from pathlib import Path
+from typing import Any
 
 from sharktank_like.checkpoints.adapters import check_for_adapter, refuse_lora_tensors
 from sharktank_like.checkpoints.quantized import assemble
@@ -15,6 +16,11 @@ from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Translation
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_json
+from sharktank_like.support.generation_config import (
+    GENERATION_FILE,
+    settings_in,
+    settings_in_model_config,
+)
 from sharktank_like.support.records import from_json
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.tensors import InferenceTensor
@@ -43,8 +49,8 @@ def read_folder(folder: Path) -> Dataset:
     refuse_lora_tensors(tensors, folder)
     heading = f"the weights in {folder} do not fit its config.json"
     theta = rename(assemble(folder, tensors), translation, heading, lenient=True)
-    model = Model(translation.decoder, theta, read_tokenizer(folder), read_end_tokens(folder))
-    return model.to_dataset()
+    generation = read_generation(folder / "config.json")
+    return Model(translation.decoder, theta, read_tokenizer(folder), *generation).to_dataset()
 
 
 def named_weights(folder: Path) -> str | None:
@@ -67,11 +73,15 @@ def _read_tensors(folder: Path) -> dict[str, InferenceTensor]:
     return read_safetensors(folder)
 
 
-def read_end_tokens(folder: Path) -> tuple[int, ...]:
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        config = Settings(read_json(path) if path.exists() else {}, str(path))
-        tokens = config.get("eos_token_id", config.section("text_config").get("eos_token_id"))
+def read_generation(config_path: Path) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """The end tokens and the other settings, from beside a model's config or else from that."""
+    path, config = config_path.with_name(GENERATION_FILE), read_json(config_path)
+    own = read_json(path) if path.exists() else {}
+    settings = settings_in(own) if path.exists() else settings_in_model_config(config)
+    for values, origin in ((own, path), (config, config_path)):
+        found = Settings(values, str(origin))
+        tokens = found.get("eos_token_id", found.section("text_config").get("eos_token_id"))
         if tokens is not None:
             tokens = tokens if isinstance(tokens, list) else [tokens]
-            return from_json(tuple[int, ...], tokens, f"{path}: eos_token_id")
-    return ()
+            return from_json(tuple[int, ...], tokens, f"{origin}: eos_token_id"), settings
+    return (), settings

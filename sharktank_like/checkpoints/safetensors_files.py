@@ -11,7 +11,7 @@ import torch
 from sharktank_like.checkpoints.adapters import is_adapter_file
 from sharktank_like.checkpoints.shards import indexed_files, read_each
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import refuse_unfinished, require_file
+from sharktank_like.support.files import refuse_unfinished, require_file, utf8_name
 from sharktank_like.support.limits import MOST_HEADER_BYTES
 from sharktank_like.support.outputs import write_json
 from sharktank_like.support.reporting import track
@@ -62,7 +62,8 @@ def write_safetensors(folder: Path, planes: Mapping[str, Plane]) -> None:
         # Copies, since the library refuses tensors that share memory.
         tensors = {n: planes[n].load().clone(memory_format=torch.contiguous_format) for n in names}
         path = folder / (file if len(files) > 1 else "model.safetensors")
-        safetensors.torch.save_file(tensors, path, {"format": "pt"})
+        with utf8_name(path) as plain:
+            safetensors.torch.save_file(tensors, plain, {"format": "pt"})
         del tensors
     if len(files) > 1:
         index = {
@@ -87,7 +88,8 @@ def _list_files(folder: Path) -> list[Path]:
 def _read_file(path: Path) -> dict[str, InferenceTensor]:
     require_file(path)
     try:
-        file = safetensors.safe_open(path, framework="pt")
+        with utf8_name(path) as plain:
+            file = safetensors.safe_open(plain, framework="pt")
     except safetensors.SafetensorError as error:
         reason = _find_truncation(path) or f"is damaged: {error}"
         raise InputError(f"{path} {reason}; download it again") from None

@@ -1,16 +1,18 @@
 """A model with shapes and no values, from its config alone."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 
 from sharktank_like.checkpoints import hub
-from sharktank_like.checkpoints.huggingface import read_config, read_end_tokens, translate
-from sharktank_like.checkpoints.sources import Source, load
+from sharktank_like.checkpoints.huggingface import read_config, read_generation, translate
+from sharktank_like.checkpoints.sources import Source, load, name_of
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families.translation import Translation
+from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import FLOAT_TYPES
 from sharktank_like.support.reporting import notice
@@ -26,7 +28,7 @@ _DTYPES = {name: parse_dtype(name) for name in FLOAT_TYPES}
 def load_shapes(source: Source, scheme: str | None) -> Dataset:
     """Takes a `config.json`, its folder or a hub name. Other sources have their shapes at hand."""
     path = _find_config(source)
-    if path is None:
+    if path is None or isinstance(source, Dataset):
         return load(source)
     config = read_config(path)
     if "quantization_config" in config or "compression_config" in config:
@@ -39,13 +41,14 @@ def load_shapes(source: Source, scheme: str | None) -> Dataset:
     dtype = config.choice(config.spelling("dtype", "torch_dtype"), _DTYPES, "bfloat16")
     translation = translate(config)
     theta = _placeholders(translation, dtype)
-    return Model(translation.decoder, theta, None, read_end_tokens(path.parent)).to_dataset()
+    model = Model(translation.decoder, theta, None, *read_generation(path))
+    return replace(model, name=name_of(source)).to_dataset()
 
 
 def _find_config(source: Source) -> Path | None:
     if isinstance(source, Dataset):
         return None
-    path = Path(source).expanduser()
+    path = as_path(source, "the source")
     if hub.is_name(source):
         return hub.download(str(source), weights=False) / "config.json"
     if (path / "config.json").exists():

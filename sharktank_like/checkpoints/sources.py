@@ -1,19 +1,22 @@
 """`load`: from any SOURCE to a Dataset."""
 
+import re
 from pathlib import Path
 
 from sharktank_like.checkpoints import hub
 from sharktank_like.checkpoints.adapters import is_adapter_file, refuse_adapter
 from sharktank_like.checkpoints.huggingface import read_folder
 from sharktank_like.support import irpa
+from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
-from sharktank_like.types.dataset import INDEX_ENTRY, Dataset
+from sharktank_like.types.dataset import INDEX_ENTRY, NAME, Dataset
 
 Source = Dataset | PathLike
 
 _TORCH_MAGICS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # since torch 1.6, and before
 _META_WEIGHTS = "consolidated.00.pth"
+_NAMELESS_FILES = ("config", "model", "pytorch_model", "consolidated.00", "dataset")
 
 
 def load(source: Source, *, config: PathLike | None = None) -> Dataset:
@@ -22,16 +25,36 @@ def load(source: Source, *, config: PathLike | None = None) -> Dataset:
     `config` is for a torch file with no `config.json` or `params.json` beside it.
     Tensors are memory-mapped, and read only when something needs their values.
     """
-    if not isinstance(source, Dataset) and (weights := _torch_file(Path(source).expanduser())):
+    if isinstance(source, Dataset):
+        if config is not None:
+            raise InputError("--config is only for a torch file of weights, which a Dataset is not")
+        return source
+    dataset = _read(source, None if config is None else as_path(config, "config"))
+    if "config" in dataset.properties:
+        dataset.properties.setdefault(NAME, name_of(source))
+    return dataset
+
+
+def name_of(source: PathLike) -> str:
+    """What to call the model: its name on the hub, or else that of its folder or file."""
+    if hub.is_name(source):
+        return str(source)
+    path = as_path(source, "the source").absolute()
+    if cached := [part for part in path.parts if part.startswith("models--")]:
+        return cached[-1].removeprefix("models--").replace("--", "/")
+    if path.is_dir() or path.stem in _NAMELESS_FILES:
+        return (path if path.is_dir() else path.parent).resolve().name
+    return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
+
+
+def _read(source: PathLike, config: Path | None) -> Dataset:
+    path = as_path(source, "the source")
+    if weights := _torch_file(path):
         from sharktank_like.checkpoints.state_dicts import read_state_dict
 
-        return read_state_dict(weights, None if config is None else Path(config).expanduser())
+        return read_state_dict(weights, config)
     if config is not None:
-        name = "a Dataset" if isinstance(source, Dataset) else source
-        raise InputError(f"--config is only for a torch file of weights, which {name} is not")
-    if isinstance(source, Dataset):
-        return source
-    path = Path(source).expanduser()
+        raise InputError(f"--config is only for a torch file of weights, which {source} is not")
     if path.is_dir():
         return read_folder(hub.snapshot_in(path))
     if hub.is_name(source):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from sharktank_like.checkpoints import adapters, meta_files
-from sharktank_like.checkpoints.huggingface import translate
+from sharktank_like.checkpoints.huggingface import read_generation, translate
 from sharktank_like.checkpoints.quantized.modules import read_modules
 from sharktank_like.checkpoints.quantized.tinygemm import tinygemm
 from sharktank_like.checkpoints.renaming import rename
@@ -25,7 +25,6 @@ from sharktank_like.models.layers import Attention
 from sharktank_like.models.nodes import LinearNode
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_json
-from sharktank_like.support.records import from_json
 from sharktank_like.support.tokenizer import Tokenizer
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.tensors import InferenceTensor
@@ -68,7 +67,9 @@ def read_state_dict(path: Path, config_path: Path | None) -> Dataset:
     tokenizer = meta_files.read_tokenizer(path.parent) or meta_files.read_tokenizer(
         config_path.parent
     )
-    return Model(translation.decoder, theta, tokenizer, _end_tokens(config, tokenizer)).to_dataset()
+    end_tokens, settings = read_generation(config_path)
+    end_tokens = end_tokens or _usual_end_tokens(tokenizer)
+    return Model(translation.decoder, theta, tokenizer, end_tokens, settings).to_dataset()
 
 
 def _as_weight(name: str) -> str:
@@ -135,10 +136,7 @@ def _input_counts(translation: Translation) -> dict[str, int]:
     }
 
 
-def _end_tokens(config: Settings, tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    if (listed := config.get("eos_token_id")) is not None:
-        listed = listed if isinstance(listed, list) else [listed]
-        return from_json(tuple[int, ...], listed, "the config's eos_token_id")
+def _usual_end_tokens(tokenizer: Tokenizer | None) -> tuple[int, ...]:
     if tokenizer is None:
         return ()
     encoded = (tokenizer.encode(text, special_tokens=False) for text in meta_files.END_TOKENS)

@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import processors
 
 from sharktank_like.checkpoints import byte_pairs, sentencepiece_files, tokenizer_settings
-from sharktank_like.checkpoints.tokenizer_settings import ADDED_TOKENS_FILE, END_OF_TEXT
+from sharktank_like.checkpoints.tokenizer_settings import END_OF_TEXT
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_text
 from sharktank_like.support.reporting import notice
@@ -18,7 +18,7 @@ _PIECES, _RANKS, _VOCABULARY, _MERGES = (
     "vocab.json",
     "merges.txt",
 )
-OLDER_FILES = (_PIECES, _RANKS, _VOCABULARY, _MERGES, ADDED_TOKENS_FILE)
+OLDER_FILES = (_PIECES, _RANKS, _VOCABULARY, _MERGES)
 
 # Neither tiktoken's file nor vocab.json says how text is split into words.
 _RULES = {tokenizer_settings.GPT2: byte_pairs.GPT2, tokenizer_settings.QWEN: byte_pairs.QWEN}

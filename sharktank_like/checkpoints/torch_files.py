@@ -9,7 +9,7 @@ import torch
 
 from sharktank_like.checkpoints.shards import indexed_files, read_each
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import require_file
+from sharktank_like.support.files import require_file, utf8_name
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
@@ -42,7 +42,8 @@ def _unpickle(path: Path) -> object:
     if can_map and not zipfile.is_zipfile(path):
         raise InputError(f"{path} is truncated; download it again")
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
+        with utf8_name(path) as plain:
+            state = torch.load(plain, map_location="cpu", weights_only=True, mmap=can_map)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is damaged, or holds objects other than tensors, and loading those could "

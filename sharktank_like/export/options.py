@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sharktank_like.support.arguments import check_fields
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import float_type_name, require_positive, type_name
+from sharktank_like.support.limits import LARGEST_BATCH, LARGEST_PAGE, require_at_most
 
 _COUNTS = (
     "tensor_parallelism_size",
@@ -41,6 +42,7 @@ class ExportOptions:
             sizes = list(given) if isinstance(given, Iterable) else [given]
             for size in sizes or [None]:
                 require_positive(name, size)
+            require_at_most(max(sizes), LARGEST_BATCH, "a batch size")
             object.__setattr__(self, name, tuple(sorted(set(sizes))))
         if self.activation_dtype is not None:
             name = float_type_name("activation_dtype", self.activation_dtype)
@@ -51,5 +53,6 @@ class ExportOptions:
         for name in _COUNTS:
             if getattr(self, name) is not None:
                 require_positive(name, getattr(self, name))
+        require_at_most(self.block_seq_stride, LARGEST_PAGE, "--block-seq-stride")
         if self.skip_prefill and self.skip_decode:
             raise InputError("--skip-prefill and --skip-decode together leave nothing to export")

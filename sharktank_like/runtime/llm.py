@@ -152,6 +152,9 @@ def open_engine(
     activation_dtype: object = None,
     kv_cache_dtype: object = None,
 ) -> Engine:
+    activation_dtype, kv_cache_dtype = (
+        None if dtype is None else type_name(dtype) for dtype in (activation_dtype, kv_cache_dtype)
+    )
     if isinstance(source, str | os.PathLike) and is_bundle(source):
         if activation_dtype or kv_cache_dtype:
             raise InputError("a bundle's dtypes were fixed when it was exported")
@@ -160,7 +163,7 @@ def open_engine(
     from sharktank_like.runtime.eager import EagerEngine
 
     activations = float_type_name("activation_dtype", activation_dtype or "float32")
-    cache = type_name(kv_cache_dtype) if kv_cache_dtype else None
+    cache = str(kv_cache_dtype) if kv_cache_dtype else None
     return EagerEngine(source, placement, activations, cache)
 
 

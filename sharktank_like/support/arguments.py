@@ -4,7 +4,6 @@ import difflib
 import math
 import operator
 import os
-import typing
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import fields
@@ -55,8 +54,7 @@ def as_switch(value: Any, name: str) -> bool:
 
 
 def as_text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
-        raise wrong_type(name, "a string", value)
+    require_type(value, str, name, "a string")
     return value
 
 
@@ -66,15 +64,20 @@ def as_texts(value: Any, name: str) -> tuple[str, ...]:
     return tuple(as_text(item, f"each of {name}") for item in value)
 
 
+def require_type(value: object, kind: Any, name: str, expected: str) -> None:
+    if not isinstance(value, kind):
+        raise wrong_type(name, expected, value)
+
+
 _CONVERSIONS = {int: as_whole, float: as_number, bool: as_switch, str: as_text}
 
 
 def check_fields(options: Any) -> None:
-    """Holds each plain field of a frozen options record to its annotation."""
-    for name, annotation in typing.get_type_hints(type(options)).items():
-        value = getattr(options, name)
+    """Holds each plain field of a frozen record to its annotation."""
+    for field in fields(options):
+        name, value = field.name, getattr(options, field.name)
         for kind, convert in _CONVERSIONS.items():
-            if annotation is kind or (annotation == kind | None and value is not None):
+            if field.type is kind or (field.type == kind | None and value is not None):
                 object.__setattr__(options, name, convert(value, name))
 
 

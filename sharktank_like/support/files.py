@@ -4,6 +4,8 @@ import codecs
 import glob
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,19 @@ def require_file(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise InputError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
+
+
+@contextmanager
+def utf8_name(path: Path) -> Iterator[str]:
+    """For libraries that take only UTF-8 paths, where a folder's name may be any bytes."""
+    if not any("\udc80" <= character <= "\udcff" for character in str(path)):
+        yield str(path)
+        return
+    folder = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
 
 
 def refuse_unfinished(folder: Path, pattern: str) -> None:

@@ -1,4 +1,4 @@
-"""How much an untrusted file may ask for. Each is several times what any published model needs."""
+"""How much a file or an option may ask for. Each is several times what published models need."""
 
 from sharktank_like.support.errors import InputError
 
@@ -9,6 +9,7 @@ MOST_TENSORS = 1_000_000
 MOST_METADATA_ITEMS = 4_000_000
 MOST_BLOCKS = MOST_EXPERTS = 4096
 MOST_HEADS = MOST_HEAD_CHANNELS = 1024
+LARGEST_BATCH, LARGEST_PAGE = 4096, 65536
 LARGEST_SIZE = 2**24
 
 

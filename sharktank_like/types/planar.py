@@ -1,11 +1,12 @@
 """Quantized tensors. All that they can do follows from their layout's declaration."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 
+from sharktank_like.support.arguments import as_whole, require_type
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.records import from_json
 from sharktank_like.types.dtypes import dtype_name
@@ -30,6 +31,10 @@ class PlanarQuantizedTensor(InferenceTensor):
         origin: Sequence[int] | None = None,
         name: str = "",
     ) -> None:
+        require_type(shape, Iterable, "shape", "a list of sizes")
+        require_type(layout, Layout, "layout", "a Layout")
+        require_type(planes, Mapping, "planes", "a dict")
+        shape = [as_whole(size, "each size of the shape") for size in shape]
         self._specs, label = layout.planes(), name or "a quantized tensor"
         if planes.keys() != self._specs.keys():
             raise InputError(f"{label} has the planes {list(planes)}, not {list(self._specs)}")

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 import torch
 
+from sharktank_like.support.arguments import as_number, as_text, require_type, wrong_type
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import dtype_name, largest_code, parse_dtype
 from sharktank_like.types.layouts import WHOLE, ScaledLayout
@@ -33,7 +34,7 @@ def encode(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Te
 
 class Quantizer(Leaf):
     def __init__(self, dtype: torch.dtype, planes: Mapping[str, Plane], name: str) -> None:
-        if dtype not in CODE_TYPES:
+        if not isinstance(dtype, torch.dtype) or dtype not in CODE_TYPES:
             known = ", ".join(map(dtype_name, CODE_TYPES))
             raise InputError(f"a quantizer's dtype is one of {known}, not {dtype}")
         super().__init__(planes, name)
@@ -45,6 +46,7 @@ class Quantizer(Leaf):
 
     def quantize(self, x: torch.Tensor) -> PlanarQuantizedTensor:
         """Rounds a tensor now. On a weight, "per token" means per output channel."""
+        require_type(x, torch.Tensor, "x", "a torch tensor")
         scale = self.scale_of(x)
         sizes = zip(scale.shape, x.shape, strict=True)
         block = tuple(1 if scales == size else WHOLE for scales, size in sizes)
@@ -74,9 +76,9 @@ class DynamicScaledQuantizer(Quantizer):
         name: str = "",
     ) -> None:
         super().__init__(dtype, {}, name)
-        if per not in ("token", "tensor"):
+        if as_text(per, "per") not in ("token", "tensor"):
             raise InputError(f"a dynamic scale is per 'token' or per 'tensor', not {per!r}")
-        if amax_bound is not None and not 0 < amax_bound < math.inf:
+        if amax_bound is not None and not 0 < as_number(amax_bound, "amax_bound") < math.inf:
             raise InputError(f"amax_bound must be positive and finite, not {amax_bound}")
         self.per, self.amax_bound = per, amax_bound
 
@@ -108,7 +110,10 @@ class StaticScaledQuantizer(Quantizer):
     """
 
     def __init__(self, *, scale: float | torch.Tensor, dtype: torch.dtype, name: str = "") -> None:
-        values = torch.as_tensor(scale, dtype=torch.float32).detach().cpu().flatten().clone()
+        try:
+            values = torch.as_tensor(scale, dtype=torch.float32).detach().cpu().flatten().clone()
+        except (TypeError, ValueError, RuntimeError):
+            raise wrong_type("scale", "a number or a tensor", scale) from None
         if len(values) == 0 or not (values.isfinite() & (values >= SMALLEST_SCALE)).all():
             raise InputError(f"a static scale must be positive and finite, not {values.tolist()}")
         super().__init__(dtype, {"scale": Plane.of(values)}, name)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from sharktank_like.support.arguments import require_type
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.planes import Plane, Shape
@@ -19,6 +20,8 @@ class Leaf(ABC):
     """A tensor or a quantizer: some planes, and a JSON record that gives them meaning."""
 
     def __init__(self, planes: Mapping[str, torch.Tensor | Plane], name: str) -> None:
+        for key, plane in planes.items():
+            require_type(plane, torch.Tensor | Plane, key, "a torch tensor")
         self.planes = {key: Plane.of(plane) for key, plane in planes.items()}
         self.name = name
 

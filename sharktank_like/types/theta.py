@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sharktank_like.support.arguments import require_type
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.limits import MOST_NESTING, require_at_most
 from sharktank_like.types.printing import format_tree
@@ -21,6 +22,7 @@ class Theta:
     """
 
     def __init__(self, tensors: Mapping[Any, Any]) -> None:
+        require_type(tensors, Mapping, "a Theta's tensors", "a dict")
         self._tree: dict[str, Any] = {}
         self._prefix = ""
         for name, leaf in _walk(tensors):
@@ -74,6 +76,7 @@ class Theta:
         """
         leaves = list(self.flatten().values())
         for transform in transforms:
+            require_type(transform, Callable, "a transform", "a function")
             leaves = [new for leaf in leaves for new in _apply(transform, leaf)]
         result = Theta({})
         result._prefix = self._prefix
@@ -129,4 +132,9 @@ def _apply(transform: Transform, leaf: Leaf) -> Iterable[Leaf]:
     result = transform(leaf)
     if isinstance(result, Leaf | torch.Tensor):
         return [_as_leaf(result, leaf.name)]
-    return result or []
+    name, expected = f"what a transform makes of {leaf.name}", "a leaf, a list of leaves, or None"
+    require_type(result, Iterable | None, name, expected)
+    leaves = [] if result is None else list(result)
+    for each in leaves:
+        require_type(each, Leaf, name, expected)
+    return leaves

@@ -28,7 +28,7 @@ from sharktank_like.runtime.validation.report import Findings, Report
 from sharktank_like.runtime.validation.run_module import ModuleRunner, ProgramRunner
 from sharktank_like.runtime.validation.stand_ins import ON_A_STAND_IN, StandIn
 from sharktank_like.runtime.validation.tolerances import unwritten_cache
-from sharktank_like.support.arguments import as_path, wrong_type
+from sharktank_like.support.arguments import as_path, require_type
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.files import PathLike
 from sharktank_like.support.flags import float_type_name
@@ -55,16 +55,14 @@ def validate_layer(
     With another `target`, that target's kernels run on this CPU. `output` is a folder that gets
     `layer.mlir`, `layer.irpa`, and `layer.vmfb` for the target.
     """
-    for name, value, kind in (("theta", theta, Theta), ("x", x, torch.Tensor)):
-        if not isinstance(value, kind):
-            raise wrong_type(name, f"a {kind.__name__}", value)
-    if not callable(layer):
-        raise wrong_type("layer", "a layer or a function", layer)
+    require_type(layer, Callable, "layer", "a layer or a function")
+    require_type(theta, Theta, "theta", "a Theta")
+    require_type(x, torch.Tensor, "x", "a torch tensor")
     if x.numel() == 0 or x.dim() == 0:
         raise InputError(f"x has the shape {list(x.shape)}, so there is nothing to compute")
     float_type_name("activation_dtype", x.dtype)
     ExportOptions(target, gpu_kernels=gpu_kernels)  # checks both
-    output = as_path(output, "output") if output else None
+    output = None if output is None else as_path(output, "output")
     if hasattr(layer, "nodes"):
         nodes = layer.nodes(x.shape[-1])
         theta = checked(theta, nodes)
