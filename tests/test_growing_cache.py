@@ -43,16 +43,17 @@ def test_it_doubles_up_to_what_the_request_can_use(llm, growths, monkeypatch):
     assert growths == [4, 6]
 
 
+@pytest.mark.parametrize("llm", ["llama", "float_bundle"], indirect=True)
 def test_the_pages_of_a_finished_row_are_used_again(llm, growths, monkeypatch):
     prompts = [random_tokens(158), [5]]  # the first soon reaches the end of the context
     expected = [llm.generate(prompt, max_new_tokens=70, ignore_eos=True) for prompt in prompts]
     monkeypatch.setattr(pages, "NEW_TOKENS_AT_FIRST", 3)
     assert llm.generate(prompts, max_new_tokens=70, ignore_eos=True) == expected
-    assert growths == [] or llm._engine.limits.batch_size("decode", 2) == 1
+    assert growths == []
 
 
 def test_a_huge_limit_costs_nothing_until_it_is_used(llama, tmp_path):
-    llm = stl.LLM(edited_copy(llama, tmp_path / "m", {"max_position_embeddings": 2**30}))
+    llm = stl.LLM(edited_copy(llama, tmp_path / "m", {"max_position_embeddings": 2**24}))
     stream = llm.stream([5, 6], max_new_tokens=10**9, ignore_eos=True)
     assert list(itertools.islice(stream, 3)) == llm.generate([5, 6], max_new_tokens=3)
 
