@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import sharktank_like as stl
@@ -32,6 +33,10 @@ class Remembered:
     def __init__(self, engine) -> None:
         self._engine, self._scores, self._history = engine, {}, b""
         self.limits, self.tokenizer = engine.limits, engine.tokenizer
+        self.checking = engine.checking
+
+    def serving(self, identity):
+        return nullcontext(self)
 
     def new_cache(self, page_count):
         self._history = b""

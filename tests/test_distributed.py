@@ -11,6 +11,8 @@ import sys
 import pytest
 
 import sharktank_like as stl
+from tests import process_scripts
+from tests.helpers import compiled, slow_but
 
 GENERATE = ["-m", "sharktank_like.tools.generate"]
 ENDLESS = """
@@ -95,6 +97,43 @@ def test_when_a_process_dies_or_goes_silent_the_other_stops(sharded_bundle, star
     assert survivor.returncode == 2, err
     assert "another process of the pipeline has died or does not answer" in err
     assert "Traceback" not in err
+
+
+def run_everywhere(start, script, bundle, count):
+    """The scripts assert for themselves."""
+    world = {"WORLD_SIZE": str(count), "MASTER_PORT": free_port()}
+    arguments = process_scripts.__file__, script, bundle
+    processes = [start(*arguments, RANK=str(rank), **world) for rank in range(count)]
+    errors = "".join(process.communicate(timeout=120)[1] for process in processes)
+    assert [process.returncode for process in processes] == [0] * count, errors
+    assert "Traceback" not in errors
+
+
+SCRIPTS = [
+    "all_interrupted",
+    "disagreements",
+    "threads",
+    "growing_cache",
+    "fork_in_a_pipeline",
+    "exit_beside_threads",
+    "exit_handlers",
+]
+
+
+@pytest.mark.parametrize("script", slow_but(["all_interrupted", "disagreements"], SCRIPTS))
+def test_no_hang_and_no_abort(sharded_bundle, start, script):
+    run_everywhere(start, script, sharded_bundle, 2)
+
+
+@pytest.fixture(scope="module")
+def three_stages(llama, tmp_path_factory):
+    return compiled(llama, tmp_path_factory.mktemp("three_stages"), pipeline_parallelism_size=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", SCRIPTS[:3])
+def test_nor_with_a_stage_in_the_middle(three_stages, start, script):
+    run_everywhere(start, script, three_stages, 3)
 
 
 def test_the_number_of_processes_must_fit(sharded_bundle, monkeypatch):

@@ -88,7 +88,8 @@ def test_tensor_parallelism_uses_each_gpus_own_context(mock, two_gpus, two_block
     assert run.after("token4").of("allocate") == []
 
 
-@pytest.mark.parametrize("driver", slow_but(["cuda"], ["cuda", "hip"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("driver", ["cuda", "hip"])
 def test_a_cache_grows_on_each_gpu(mock, two_gpus, two_blocks, driver, tmp_path):
     script = """
 import sharktank_like as stl
@@ -164,6 +165,20 @@ assert context.value == 1
 """
     run = mock.run(script, h100_bundle, MOCK_GPUS=2)
     assert {call.gpu for call in run.of("module", "allocate", "launch")} == {1}
+
+
+def test_a_forked_child_is_told_to_spawn(mock, h100_bundle):
+    script = """
+from tests.process_scripts import error_of, in_child, stl
+llm = stl.LLM(sys.argv[1])
+stream = llm.stream([1], max_new_tokens=3, ignore_eos=True)
+next(stream)
+def refused():
+    print(error_of(llm.generate, [1]), error_of(stl.LLM, sys.argv[1]), error_of(next, stream))
+in_child(refused)
+assert len(list(stream)) == 2
+"""
+    assert mock.run(script, h100_bundle, timeout=60).out.count("the `spawn` method") == 3
 
 
 def test_iree_run_module_finds_the_versioned_library_too(mock, h100_bundle):

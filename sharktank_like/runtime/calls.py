@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -116,6 +117,17 @@ class Engine(ABC):
     @abstractmethod
     def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
         """`best_only` allows it to return just each row's best logit."""
+
+    def checking(self) -> AbstractContextManager[None]:
+        """Goes around the checks of a request, so that other processes learn if it fails them."""
+        return nullcontext()
+
+    def serving(self, identity: object) -> AbstractContextManager["Engine"]:
+        """Goes around a request, and gives the engine for it.
+
+        Where several processes run one model, they match their requests by `repr(identity)`.
+        """
+        return nullcontext(self)
 
     def agree_on(self, token: int) -> int:
         """Where several processes run one model, makes them all go on with the same token."""

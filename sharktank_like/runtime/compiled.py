@@ -1,5 +1,6 @@
 """Runs a bundle in IREE's runtime. This needs only numpy beside it."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from sharktank_like.export.bundle import Bundle
 from sharktank_like.export.manifest import Manifest
 from sharktank_like.runtime.calls import Call, Engine, Kind, Limits, Scores
 from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.drivers import require_own_driver
+from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.session import Program, Session, load_archive
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.tokenizer import Tokenizer
@@ -48,20 +51,42 @@ class CompiledEngine(Engine):
             self.devices = placement.devices(manifest)
         else:
             self.devices = [placement.on_cpu(len(stage.devices)) for stage in manifest.stages]
-        self.sessions = []
-        for number in stages or range(len(manifest.stages)):
-            stage, devices = manifest.stages[number], self.devices[number]
-            bundle.require_files(stage)
-            if not any_weights:
-                bundle.require_own_weights(stage)
-            vmfb = (stand_ins or bundle.folder) / stage.vmfb
-            try:
-                archives = {d.scope: load_archive(bundle.folder / d.archive) for d in stage.devices}
-                program = Program(vmfb, archives, devices)
-            except (RuntimeError, ValueError) as error:
-                remedy = f"to build it for this CPU, run `{bundle.rebuild_command()}`"
-                raise InputError(f"{error}; {remedy}") from None
-            self.sessions.append(Session(stage, program, manifest.kv_cache_dtype))
+        self._folder, self._manifest = bundle.folder.absolute(), manifest
+        self._stages = stages or range(len(manifest.stages))
+        self._stand_ins, self._any_weights = stand_ins, any_weights
+        self._loaded = {os.getpid(): self._load(bundle)}
+
+    @property
+    def sessions(self) -> list[Session]:
+        """A forked child loads its own, as it lacks the threads that run its parent's."""
+        if (pid := os.getpid()) not in self._loaded:
+            bundle = Bundle(self._folder)
+            if bundle.manifest != self._manifest:
+                raise InputError(
+                    f"a forked process has to load {bundle.folder} again, but it has changed; "
+                    "make a new LLM"
+                )
+            self._loaded.setdefault(pid, self._load(bundle))
+        return self._loaded[pid]
+
+    def _load(self, bundle: Bundle) -> list[Session]:
+        with native_code():
+            return [self._load_stage(bundle, number) for number in self._stages]
+
+    def _load_stage(self, bundle: Bundle, number: int) -> Session:
+        stage, devices = bundle.manifest.stages[number], self.devices[number]
+        require_own_driver(devices.driver)
+        bundle.require_files(stage)
+        if not self._any_weights:
+            bundle.require_own_weights(stage)
+        vmfb = (self._stand_ins or bundle.folder) / stage.vmfb
+        try:
+            archives = {d.scope: load_archive(bundle.folder / d.archive) for d in stage.devices}
+            program = Program(vmfb, archives, devices)
+        except (RuntimeError, ValueError) as error:
+            remedy = f"to build it for this CPU, run `{bundle.rebuild_command()}`"
+            raise InputError(f"{error}; {remedy}") from None
+        return Session(stage, program, bundle.manifest.kv_cache_dtype)
 
     def new_cache(self, page_count: int) -> list[list[Any]]:
         return [session.new_caches(page_count) for session in self.sessions]

@@ -1,6 +1,5 @@
 """Opens IREE's devices."""
 
-import ctypes
 import functools
 import os
 from collections.abc import Iterator
@@ -10,12 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sharktank_like.runtime import cuda
+from sharktank_like.runtime.forks import cannot_inherit, never_free
+from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.gpu_libraries import cuda_path, hip_flags
 
 CPU_DRIVERS = ("local-task", "local-sync")
 
 _KEPT_MEMORY = "caching:device_local=*;512mib;1024"
 """Freed buffers are kept for the next call, while they and those in use come to no more."""
+
+_started_by: dict[str, int] = {}
+"""For each GPU driver that has started, the id of the process."""
 
 
 class Found(NamedTuple):
@@ -101,14 +105,28 @@ class OpenDevices:
             yield
 
 
-@functools.cache
 def open_devices(chosen: Devices) -> OpenDevices:
-    """Opened once and never closed: IREE crashes if a buffer outlives its device, as at exit."""
+    """Opened once and never closed: IREE crashes if a buffer outlives its device, as at exit.
+
+    A forked child opens its own, as it lacks the threads of its parent's.
+    """
+    require_own_driver(chosen.driver)
+    with native_code():
+        return _open_devices(chosen, os.getpid())
+
+
+def require_own_driver(driver: str) -> None:
+    if _started_by.get(driver, os.getpid()) != os.getpid():
+        raise cannot_inherit(f"a GPU once its parent has started the {driver} driver")
+
+
+@functools.cache
+def _open_devices(chosen: Devices, pid: int) -> OpenDevices:
     from iree.runtime import _binding
 
     _binding.parse_flags(chosen.threads_flag)
     opened = OpenDevices(chosen)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(opened))
+    never_free(opened)
     _binding.disable_leak_checker()
     return opened
 
@@ -116,7 +134,8 @@ def open_devices(chosen: Devices) -> OpenDevices:
 @functools.cache
 def search_gpus(driver: str) -> Found:
     try:
-        return Found(_create_driver(driver).query_available_devices())
+        with native_code():
+            return Found(_create_driver(driver).query_available_devices())
     except (RuntimeError, ValueError) as error:
         return Found([], " ".join(str(error).split()))
 
@@ -134,4 +153,7 @@ def _create_driver(name: str) -> Any:
         _binding.parse_flags("--cuda_async_allocations=false")
     elif name == "hip":
         _binding.parse_flags("--hip_async_allocations=false", *hip_flags())
-    return _binding.create_hal_driver(name)
+    driver = _binding.create_hal_driver(name)
+    if name not in CPU_DRIVERS:
+        _started_by.setdefault(name, os.getpid())
+    return driver

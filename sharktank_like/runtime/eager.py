@@ -10,8 +10,10 @@ from sharktank_like.models.decoder import Model
 from sharktank_like.models.nodes import notice_idle_quantizers
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch
+from sharktank_like.runtime import forks  # noqa: F401  # its hooks see to torch's threads
 from sharktank_like.runtime.calls import Call, Engine, Limits, Scores
 from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.memory import describe_cache, memory_for, require_host_memory
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
@@ -48,18 +50,22 @@ class EagerEngine(Engine):
 
     def new_cache(self, page_count: int) -> torch.Tensor:
         elements = self._decoder.page_geometry(_STRIDE).page_elements
-        with memory_for(describe_cache(page_count * elements * self._cache_dtype.itemsize)):
+        size = page_count * elements * self._cache_dtype.itemsize
+        with native_code(), memory_for(describe_cache(size)):
             return torch.empty(page_count, elements, dtype=self._cache_dtype)
 
     def grow_cache(self, cache: torch.Tensor, page_count: int) -> torch.Tensor:
         grown = self.new_cache(page_count)
         require_host_memory(describe_cache(grown.nbytes), cache.nbytes)
-        grown[: len(cache)] = cache
+        with native_code():
+            grown[: len(cache)] = cache
         return grown
 
-    @torch.no_grad()
-    @memory_for("the model's activations")
     def run(self, call: Call, cache: torch.Tensor, *, best_only: bool = False) -> Scores:
+        with native_code(), torch.no_grad(), memory_for("the model's activations"):
+            return self._forward(call, cache)
+
+    def _forward(self, call: Call, cache: torch.Tensor) -> Scores:
         decoder, theta, batch = self._decoder, self._theta, batch_of(call)
         x = decoder.embed(torch.from_numpy(call.tokens), theta, Step(batch), self._activation_dtype)
         x = decoder.run_blocks(x, theta, batch, cache, _STRIDE)
@@ -74,7 +80,8 @@ def decoded_if_it_fits(theta: Theta) -> Theta:
     """Decodes the weights once, now. Those of a large model are decoded at each use instead."""
 
     def decode(leaf: Leaf) -> Leaf | torch.Tensor:
-        return leaf.dequantize() if isinstance(leaf, InferenceTensor) else leaf
+        with native_code():
+            return leaf.dequantize() if isinstance(leaf, InferenceTensor) else leaf
 
     tensors = [leaf for leaf in theta.flatten().values() if isinstance(leaf, InferenceTensor)]
     size = sum(math.prod(tensor.shape) for tensor in tensors) * torch.float32.itemsize

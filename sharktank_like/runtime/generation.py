@@ -1,7 +1,7 @@
 """The loops that feed an engine: scoring a sequence, and continuing some."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,15 @@ from sharktank_like.support.reporting import notice
 def score(engine: Engine, tokens: Sequence[int]) -> Floats:
     """The logits of every position."""
     limits = engine.limits
-    tokens = limits.check_prompt(tokens)
+    with engine.checking():
+        tokens = limits.check_prompt(tokens)
     (pages,), page_count = allocate_pages([len(tokens)], limits.stride)
-    cache, parts = engine.new_cache(page_count), []
-    for start in range(0, len(tokens), TOKENS_PER_CALL):
-        span = Span(tokens[start : start + TOKENS_PER_CALL], start, pages)
-        call = Call.of("score", [span], limits.batch_size("score", 1), limits.stride)
-        parts.append(engine.run(call, cache).logits[0, : len(span.tokens)])
+    with engine.serving(("score", tokens)) as engine:
+        cache, parts = engine.new_cache(page_count), []
+        for start in range(0, len(tokens), TOKENS_PER_CALL):
+            span = Span(tokens[start : start + TOKENS_PER_CALL], start, pages)
+            call = Call.of("score", [span], limits.batch_size("score", 1), limits.stride)
+            parts.append(engine.run(call, cache).logits[0, : len(span.tokens)])
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
@@ -46,8 +48,9 @@ class Generation:
 
     def run(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:
         """Yields (the prompt's number, its next token). End tokens are not yielded."""
-        requests = [self._request(number, prompt) for number, prompt in enumerate(prompts)]
-        return self._run_all(requests if self.max_new_tokens else [])
+        with self.engine.checking():
+            requests = [self._request(number, prompt) for number, prompt in enumerate(prompts)]
+        return self._serve(requests if self.max_new_tokens else [])
 
     def _request(self, number: int, prompt: Sequence[int]) -> _Request:
         limits = self.engine.limits
@@ -58,6 +61,11 @@ class Generation:
         final_length = len(tokens) + min(room, self.max_new_tokens)
         return _Request(number, tokens, final_length, self.sampling.generator(number))
 
+    def _serve(self, requests: list[_Request]) -> Iterator[tuple[int, int]]:
+        options = self.sampling, self.max_new_tokens, sorted(self.end_tokens)
+        with self.engine.serving((options, [request.tokens for request in requests])) as engine:
+            yield from replace(self, engine=engine)._run_all(requests)
+
     def _run_all(self, requests: list[_Request]) -> Iterator[tuple[int, int]]:
         limits = self.engine.limits
         together = limits.batch_size(
@@ -65,10 +73,10 @@ class Generation:
         )
         for first in range(0, len(requests), together):
             active = requests[first : first + together]
-            lengths = [len(request.tokens) for request in active]
-            cache = GrowingCache(self.engine, lengths, [r.final_length for r in active])
-            unread = list(active)
+            cache, unread = self._empty_cache(active), list(active)
             while active:
+                if cache.is_inherited:
+                    cache, unread = self._empty_cache(active), list(active)
                 kind: Kind = "prefill" if unread else "decode"
                 batch = (unread or active)[: limits.batch_size(kind, len(unread or active))]
                 for request in batch:
@@ -85,6 +93,12 @@ class Generation:
                     if token in self.end_tokens or len(request.tokens) == request.final_length:
                         active = [other for other in active if other is not request]
                         cache.release(request.pages)
+
+    def _empty_cache(self, requests: Sequence[_Request]) -> GrowingCache:
+        for request in requests:
+            request.pages, request.cached = [], 0
+        lengths = [len(request.tokens) for request in requests]
+        return GrowingCache(self.engine, lengths, [request.final_length for request in requests])
 
     def _feed(self, kind: Kind, batch: Sequence[_Request], cache: Any) -> Scores:
         limits, spans = self.engine.limits, []

@@ -1,5 +1,6 @@
 """A KV cache that hands out pages as sequences need them, and grows when they run out."""
 
+import os
 from collections.abc import Sequence
 
 from sharktank_like.runtime.calls import PADDING_PAGE, Engine, allocate_pages, pages_for
@@ -19,7 +20,12 @@ class GrowingCache:
         _, self._page_count = allocate_pages(at_first, self._stride)
         _, self._most_pages = allocate_pages(final_lengths, self._stride)
         self._free = list(reversed(range(PADDING_PAGE + 1, self._page_count)))
-        self.storage = engine.new_cache(self._page_count)
+        self.storage, self._pid = engine.new_cache(self._page_count), os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Through a fork, which leaves it on devices that no longer work."""
+        return self._pid != os.getpid()
 
     def extend(self, pages: list[int], length: int) -> None:
         """Adds to a sequence's `pages` until they hold `length` tokens."""

@@ -12,6 +12,8 @@ import numpy as np
 from sharktank_like.export.manifest import Port, Stage
 from sharktank_like.runtime.calls import Call
 from sharktank_like.runtime.drivers import CPU_DRIVERS, Devices, open_devices
+from sharktank_like.runtime.forks import never_free_in_children
+from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.memory import describe_cache, memory_for, require_host_memory
 from sharktank_like.runtime.transfers import TYPES, Array, PinnedTransfers, Transfers
 from sharktank_like.support.errors import InputError
@@ -26,8 +28,9 @@ class Program:
         kind = PinnedTransfers if devices.is_remote else Transfers
         self.transfers = [kind(device) for device in self.devices]
         self._lock = threading.RLock()  # a VM context runs one call at a time
-        instance = rt.VmInstance()
+        never_free_in_children(self)
         with self.in_use("load"):
+            instance = rt.VmInstance()
             self._module = rt.VmModule.copy_buffer(instance, vmfb.read_bytes())
             providers = [index.create_provider(scope=scope) for scope, index in parameters.items()]
             modules = [
@@ -40,7 +43,7 @@ class Program:
     @contextmanager
     def in_use(self, verb: str = "run") -> Iterator[None]:
         """Goes around all work with the devices, from any thread."""
-        with self._lock, self._opened.current():
+        with native_code(), self._lock, self._opened.current():
             try:
                 yield
             except InputError:
@@ -57,6 +60,10 @@ class Program:
         return [results.get_as_object(number, rt.HalBufferView) for number in range(len(results))]
 
 
+class _Caches(list[Any]):
+    """Unlike a plain list, it can be referred to weakly."""
+
+
 class Session:
     """A stage of a language model."""
 
@@ -66,7 +73,8 @@ class Session:
     def new_caches(self, page_count: int) -> list[Any]:
         """One per device, left as they are found: slots are written before they are read."""
         element_type, carrier = TYPES[self._cache_dtype]
-        caches = []
+        caches = _Caches()
+        never_free_in_children(caches)
         with self.program.in_use("allocate the cache of"):
             for record, own in zip(self.stage.devices, self.program.transfers, strict=True):
                 shape = [page_count, record.page_elements]
