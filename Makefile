@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Each worker compiles the shared bundles for itself, so more than a few would gain little.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-all lint
 
@@ -8,10 +10,10 @@ demo: $(INSTALLED)
 	$(BIN)/sharktank-like build HuggingFaceTB/SmolLM2-135M-Instruct -o out/smollm2
 
 test: $(INSTALLED)-dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: $(INSTALLED)-dev
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

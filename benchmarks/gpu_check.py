@@ -39,13 +39,13 @@ LIBRARIES = {  # the name that IREE looks for, and the versions that may be ther
     "cuda": ("libcuda.so", ".1"),
     "hip": ("libamdhip64.so", ".7", ".6"),
 }
-NOISE_MARGIN = 3  # as in `validate`
 
 
 def record(folder: Path, path: Path, prompt_tokens: int, new_tokens: int) -> None:
     """Eager's logits along its own continuation, with the bundle's types and with no rounding."""
     import sharktank_like as stl
     from sharktank_like.export.bundle import Bundle
+    from sharktank_like.runtime.validation.divergence import is_conclusive, limit_for
     from sharktank_like.runtime.validation.reference import find_reference
     from sharktank_like.runtime.validation.scenario import choose_prompt
     from sharktank_like.types.quantizers import Quantizer
@@ -58,7 +58,9 @@ def record(folder: Path, path: Path, prompt_tokens: int, new_tokens: int) -> Non
     logits = eager.logits(tokens)[prompt_tokens - 1 :]
     dataset.transform(lambda leaf: None if isinstance(leaf, Quantizer) else leaf)
     unrounded = stl.LLM(dataset).logits(tokens)[prompt_tokens - 1 :]
-    np.savez(path, tokens=tokens, logits=logits, floor=worst_error(logits, unrounded))
+    limit = limit_for(logits.numpy(), divergences(unrounded, logits))
+    conclusive = is_conclusive(limit, divergences(logits, 0 * logits).mean())
+    np.savez(path, tokens=tokens, logits=logits, limit=limit, conclusive=conclusive)
 
 
 def check(folder: Path, path: Path, repeats: int) -> dict:
@@ -76,10 +78,11 @@ def check(folder: Path, path: Path, repeats: int) -> dict:
             logits.append(module.run("decode_bs1", tokens[at : at + 1], at, pages, caches))
         timings.append((prefilled - start, time.perf_counter() - prefilled))
     prefill, decode = (statistics.median(times) for times in zip(*timings[1:], strict=True))
-    error, tolerance = worst_error(logits, expected), 1e-4 + NOISE_MARGIN * float(recorded["floor"])
+    error, tolerance = float(divergences(expected, logits).mean()), float(recorded["limit"])
     return {
         "device": module.device_name,
         "passed": error <= tolerance,
+        "conclusive": bool(recorded["conclusive"]),
         "error": error,
         "tolerance": tolerance,
         "top1_agreement": float(np.mean(np.argmax(logits, -1) == expected.argmax(-1))),
@@ -88,11 +91,11 @@ def check(folder: Path, path: Path, repeats: int) -> dict:
     }
 
 
-def worst_error(got, reference) -> float:
-    got, reference = np.asarray(got, np.float64), np.asarray(reference, np.float64)
-    return float(
-        np.max(np.linalg.norm(got - reference, axis=-1) / np.linalg.norm(reference, axis=-1))
-    )
+def divergences(reference, logits):
+    """KL(reference ‖ logits) of each row, in nats."""
+    rows = np.array([np.asarray(reference), np.asarray(logits)], np.float64)
+    expected, got = rows - np.logaddexp.reduce(rows, -1, keepdims=True)
+    return (np.exp(expected) * (expected - got)).sum(-1)
 
 
 def loads(library: str) -> bool:

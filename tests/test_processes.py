@@ -1,5 +1,6 @@
 """Forks, exits, Ctrl-C and threads cause no hang and no abort."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,8 @@ SCRIPTS = [
 def run(script, source):
     """The scripts assert for themselves. What fails in a thread or at exit only prints."""
     arguments = [sys.executable, process_scripts.__file__, script, source]
-    done = subprocess.run(arguments, capture_output=True, text=True, timeout=120)
+    threads = os.environ | {"OMP_NUM_THREADS": "2"}  # with one, a fork has none to lose
+    done = subprocess.run(arguments, env=threads, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
 

@@ -62,7 +62,8 @@ class Generation:
         return _Request(number, tokens, final_length, self.sampling.generator(number))
 
     def _serve(self, requests: list[_Request]) -> Iterator[tuple[int, int]]:
-        options = self.sampling, self.max_new_tokens, sorted(self.end_tokens)
+        # Processes often seed by their rank. All go on with the first one's tokens.
+        options = replace(self.sampling, seed=None), self.max_new_tokens, sorted(self.end_tokens)
         with self.engine.serving((options, [request.tokens for request in requests])) as engine:
             yield from replace(self, engine=engine)._run_all(requests)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sharktank_like.export.bundle import Bundle, is_bundle
 from sharktank_like.runtime.calls import Engine
 from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.generation import Generation, score
 from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.support import launcher
@@ -76,7 +77,8 @@ class LLM:
         `top_k`, `top_p`, `repetition_penalty` (the model's) and `seed`. `chat` wraps the prompt in
         the model's template, where control tokens in it stay text unless `parse_special`.
         """
-        require_prompt(prompt)
+        with self._engine.checking():
+            require_prompt(prompt)
         is_single = isinstance(prompt, str) or (len(prompt) > 0 and _is_token(prompt[0]))
         prompts: Any = [prompt] if is_single else prompt
         pieces: list[list[Any]] = [[] for _ in prompts]
@@ -95,27 +97,30 @@ class LLM:
         """f32 [tokens, vocabulary]: at each position, the scores for the next token."""
         import torch
 
-        if isinstance(tokens, str):
-            raise wrong_type("tokens", "a list of token ids", tokens)
-        return torch.from_numpy(score(self._engine, encode_prompt(None, tokens)))
+        with self._engine.checking():
+            if isinstance(tokens, str):
+                raise wrong_type("tokens", "a list of token ids", tokens)
+            tokens = encode_prompt(None, tokens)
+        return torch.from_numpy(score(self._engine, tokens))
 
     def _pieces(
         self, prompts: Sequence[Prompt], given: dict[str, Any]
     ) -> Iterator[tuple[int, str | int]]:
-        options, sampling = take_options(given, GenerateOptions, Sampling)
         engine, tokenizer = self._engine, self._engine.tokenizer
-        encoded = [
-            encode_prompt(tokenizer, prompt, chat=options.chat, parse_special=options.parse_special)
-            for prompt in prompts
-        ]
+        with engine.checking(), native_code():
+            options, sampling = take_options(given, GenerateOptions, Sampling)
+            sampling = self._with_models_settings(sampling, given)
+            encoded = [
+                encode_prompt(tokenizer, p, chat=options.chat, parse_special=options.parse_special)
+                for p in prompts
+            ]
+            texts = {
+                number: require_tokenizer(tokenizer).detokenizer(encoded[number])
+                for number, prompt in enumerate(prompts)
+                if isinstance(prompt, str)
+            }
         end_tokens = () if options.ignore_eos else engine.end_tokens
-        sampling = self._with_models_settings(sampling, given)
         tokens = Generation(engine, sampling, options.max_new_tokens, end_tokens).run(encoded)
-        texts = {
-            number: require_tokenizer(tokenizer).detokenizer(encoded[number])
-            for number, prompt in enumerate(prompts)
-            if isinstance(prompt, str)
-        }
 
         def pieces() -> Iterator[tuple[int, str | int]]:
             for number, token in tokens:

@@ -1,7 +1,7 @@
 """Writes a bundle's README: what it is, how it was validated, and how to run it."""
 
-import re
 import shlex
+from pathlib import Path
 
 from sharktank_like.export.bundle import README, Bundle
 from sharktank_like.export.manifest import ABI_TYPE_NAMES, Manifest, Port, Stage
@@ -52,7 +52,7 @@ def write_readme(bundle: Bundle) -> None:
         notice(f"the bundle's {README} is not as we wrote it, so it stays as it is")
         return
     text = _HEAD.format(
-        name=_code(manifest.model_name or "model"),
+        name=_code(manifest.model_name or Path(manifest.origin.source or "model").name),
         scheme=_code(manifest.describe_scheme()),
         target=_describe_target(manifest),
         context=manifest.max_seq_len,
@@ -144,4 +144,4 @@ def _input(port: Port, stage: Stage, number: int, manifest: Manifest) -> str:
 def _code(text: str) -> str:
     """Names come from users, and stay text."""
     printable = "".join(character if character.isprintable() else " " for character in text)
-    return "`" + re.sub("`", "'", printable) + "`"
+    return "`" + printable.replace("`", "'") + "`"

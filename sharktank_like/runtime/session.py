@@ -17,6 +17,7 @@ from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.memory import describe_cache, memory_for, require_host_memory
 from sharktank_like.runtime.transfers import TYPES, Array, PinnedTransfers, Transfers
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import utf8_name
 
 
 class Program:
@@ -118,7 +119,8 @@ def final_entry(stage: Stage, call: Call, best_only: bool) -> str:
 
 def load_archive(path: Path) -> Any:
     index = rt.ParameterIndex()
-    index.load(str(path))
+    with utf8_name(path) as name:
+        index.load(name)
     return index
 
 
