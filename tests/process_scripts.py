@@ -245,7 +245,7 @@ def disagreements(source):
 def growing_cache(source):
     from sharktank_like.runtime import pages
 
-    llm, options = load(source), {"max_new_tokens": 70, "temperature": 1, "seed": 0}
+    llm, options = load(source), {"max_new_tokens": 70, "temperature": 1, "seed": RANK}
     expected = llm.generate(PROMPT, ignore_eos=True, **options)
     pages.NEW_TOKENS_AT_FIRST = 0
     assert llm.generate(PROMPT, ignore_eos=True, **options) == expected
