@@ -1,7 +1,9 @@
 """Tiny checkpoints written by transformers, and small things that many tests need."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -20,6 +22,8 @@ from sharktank_like.runtime.validation.bundles import validate_bundle
 from sharktank_like.runtime.validation.reference import find_reference
 from sharktank_like.runtime.validation.scenario import choose_prompt
 
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
 FP8 = torch.float8_e4m3fn
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -145,3 +149,7 @@ def validate(folder, reference=None, prompt=None, placement=None):
     bundle = Bundle(folder)
     model, tokens = find_reference(bundle, reference), choose_prompt(bundle, prompt)
     return validate_bundle(bundle, model, tokens, placement or Placement())
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)

@@ -1,7 +1,6 @@
 """Tiny quantized checkpoints: stored ones, and those that a light producer writes on the spot."""
 
 import functools
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -10,8 +9,6 @@ from compressed_tensors import ModelCompressor, quantization
 from compressed_tensors.quantization.utils import calculate_qparams
 
 from tests.helpers import edited_copy, reference_model
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 SMALL_LLAMA = {
     "vocab_size": 97,

@@ -10,9 +10,7 @@ import transformers
 import sharktank_like as stl
 from sharktank_like.export.bundle import Bundle
 from sharktank_like.tools.cli import COMMANDS
-from tests.helpers import TEXT, edited_copy, reference_logits, write_llama
-
-ROOT = Path(__file__).parents[1]
+from tests.helpers import ROOT, TEXT, edited_copy, reference_logits, write_llama
 
 
 def imported_modules(*arguments):

@@ -10,6 +10,7 @@ from sharktank_like.checkpoints.compressed_folder import write_compressed_tensor
 from sharktank_like.models.decoder import Model
 from tests import families
 from tests.helpers import (
+    FIXTURES,
     FP8,
     TEXT,
     error,
@@ -19,7 +20,7 @@ from tests.helpers import (
     write_llama,
 )
 from tests.layouts import random_tensor
-from tests.quantized import FIXTURES, SMALL_LLAMA
+from tests.quantized import SMALL_LLAMA
 from tests.test_huggingface import LINEAR_ROPE, LLAMA3_ROPE
 
 TOKENS = random_tokens(24)

@@ -3,8 +3,8 @@ import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 
 import sharktank_like as stl
-from tests.helpers import edited_copy, error, random_tokens, reference_model, write_llama
-from tests.quantized import FIXTURES, SMALL_LLAMA, assert_same_weights, write_compressed
+from tests.helpers import FIXTURES, edited_copy, error, random_tokens, reference_model, write_llama
+from tests.quantized import SMALL_LLAMA, assert_same_weights, write_compressed
 
 
 def preset(name, targets=("Linear",), **weights):

@@ -1,18 +1,12 @@
 """The examples in the docs run, on a tiny model in place of the real one."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from tests.helpers import SMOLLM
+from tests.helpers import ROOT, SMOLLM, examples
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
 def test_the_python_page(llama, tmp_path, monkeypatch, caplog):

@@ -16,8 +16,7 @@ from sharktank_like.runtime.calls import Call, Span
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_engine
 from tests.families import LOOKALIKES, VARIANTS, write, write_with_model
-from tests.helpers import FP8, edited_copy, error, random_tokens, reference_logits
-from tests.test_docs import ROOT, examples
+from tests.helpers import FP8, ROOT, edited_copy, error, examples, random_tokens, reference_logits
 
 TOKENS = random_tokens(45)
 CHUNKS = (20, 28)  # then decode steps, across the end of a page

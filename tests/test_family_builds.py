@@ -14,8 +14,7 @@ from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture,
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.ops.attention import Temperature
 from tests.families import random_theta, write_with_model
-from tests.helpers import TEXT, error, random_tokens, reference_logits
-from tests.test_docs import ROOT
+from tests.helpers import ROOT, TEXT, error, random_tokens, reference_logits
 
 GPT2 = "openai-community/gpt2"
 # Blocks and ranks have equal sizes, so that they share kernels and compile sooner.

@@ -20,8 +20,7 @@ from sharktank_like.ops.gpu.weights import to_fnuz
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.drivers import find_gpus
 from sharktank_like.support import irpa
-from tests.helpers import FP8, SMOLLM, TEXT, compiled, exported, slow_but, validate
-from tests.test_docs import ROOT
+from tests.helpers import FP8, ROOT, SMOLLM, TEXT, compiled, exported, slow_but, validate
 from tests.test_gpu_machine_code import instructions_of
 from tests.test_kernels import every_code
 

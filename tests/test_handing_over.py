@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,7 +25,7 @@ from sharktank_like.runtime.validation.divergence import divergences
 from sharktank_like.runtime.validation.report import AGAINST_EAGER
 from sharktank_like.runtime.validation.self_check import Prediction
 from sharktank_like.support import reporting
-from tests.helpers import edited_copy, exported, validate
+from tests.helpers import FIXTURES, edited_copy, exported, validate
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +106,7 @@ def test_inspect_names_the_model_and_its_scheme(llama, tmp_path, command):
 
 
 def test_a_source_that_came_quantized_is_not_called_unquantized(tmp_path, command):
-    exported(Path(__file__).parent / "fixtures/gptq_4", tmp_path)
+    exported(FIXTURES / "gptq_4", tmp_path)
     assert "scheme      as in the source" in command("inspect", tmp_path).out
 
 

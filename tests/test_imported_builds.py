@@ -5,8 +5,8 @@ import pytest
 import sharktank_like as stl
 from benchmarks.write_gguf import write_gguf
 from sharktank_like.export.bundle import Bundle
-from tests.helpers import exported, write_llama
-from tests.quantized import FIXTURES, SMALL_LLAMA, random_blocks, write_compressed
+from tests.helpers import FIXTURES, exported, write_llama
+from tests.quantized import SMALL_LLAMA, random_blocks, write_compressed
 from tests.test_compressed_tensors import preset
 from tests.test_state_dicts import TORCHTUNE, as_int4, renamed, saved
 

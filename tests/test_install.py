@@ -8,8 +8,7 @@ import zipfile
 
 import pytest
 
-from tests.helpers import write_llama
-from tests.test_docs import ROOT
+from tests.helpers import ROOT, write_llama
 
 USERS_SCRIPT = """
 import models, ops, tools

@@ -10,8 +10,16 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 import sharktank_like as stl
 from sharktank_like import ops
 from tests import families
-from tests.helpers import FP8, edited_copy, error, random_tokens, reference_model, write_llama
-from tests.quantized import FIXTURES, PROBE, SMALL_LLAMA, assert_same_weights, with_linears
+from tests.helpers import (
+    FIXTURES,
+    FP8,
+    edited_copy,
+    error,
+    random_tokens,
+    reference_model,
+    write_llama,
+)
+from tests.quantized import PROBE, SMALL_LLAMA, assert_same_weights, with_linears
 
 K_PROJ = "model.layers.0.self_attn.k_proj"
 

@@ -1,22 +1,16 @@
-"""Files as people really save them, and as this release does."""
+"""Files as people really save them."""
 
 import http.server
-import json
 import os
 import shutil
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
-import numpy as np
 import pytest
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
-from tests.helpers import TEXT, error, write_llama
-
-FORMAT_1 = Path(__file__).parent / "fixtures/format_1"
+from tests.helpers import TEXT, write_llama
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -93,19 +87,3 @@ def test_a_gated_model_and_no_network_are_named(offline, message, tmp_path):
         hub.shutdown()
     assert run.returncode == 2
     assert message in run.stderr
-
-
-def test_a_dataset_of_format_1_opens_whole():
-    expected = np.load(FORMAT_1 / "logits.npy")
-    llm = stl.LLM(FORMAT_1 / "dataset.irpa")
-    assert error(llm.logits([5, 6, 7, 8]), expected) < 1e-4
-    assert isinstance(llm.generate("It", chat=True, max_new_tokens=2), str)
-
-
-def test_a_manifest_of_format_1_opens_and_says_how_to_rebuild():
-    bundle, record = Bundle(FORMAT_1), json.loads((FORMAT_1 / "manifest.json").read_text())
-    assert bundle.manifest.format_version == record["format_version"] == 1
-    assert bundle.manifest.entries == ["prefill_bs1", "decode_bs1", "score_bs1"]
-    assert [device.scope for device in bundle.manifest.devices] == ["model.rank0", "model.rank1"]
-    assert f"build {FORMAT_1 / 'dataset.irpa'} " in bundle.rebuild_command()
-    assert "--tensor-parallelism-size=2" in bundle.rebuild_command()

@@ -10,8 +10,7 @@ import sharktank_like as stl
 from sharktank_like import ops
 from sharktank_like.support import irpa
 from sharktank_like.types.planes import Plane
-from tests.helpers import error, random_tokens
-from tests.quantized import FIXTURES
+from tests.helpers import FIXTURES, error, random_tokens
 
 DATASET = FIXTURES / "sharktank/sharktank_dataset.irpa"
 LLAMA = FIXTURES / "sharktank_gguf/llama.irpa"

@@ -10,8 +10,8 @@ import sharktank_like as stl
 from sharktank_like.checkpoints.quantized.modules import read_modules
 from sharktank_like.checkpoints.quantized.tinygemm import tinygemm
 from sharktank_like.models.decoder import Model
-from tests.helpers import error, random_tokens, reference_logits, write_llama
-from tests.quantized import FIXTURES, SMALL_LLAMA
+from tests.helpers import FIXTURES, error, random_tokens, reference_logits, write_llama
+from tests.quantized import SMALL_LLAMA
 
 PARAMS = {
     "dim": 64,

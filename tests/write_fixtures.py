@@ -18,8 +18,8 @@ import safetensors.torch
 import torch
 
 from benchmarks.write_gguf import finish, write_gguf
-from tests.helpers import random_tokens, reference_model, write_llama
-from tests.quantized import FIXTURES, PROBE, SMALL_LLAMA, random_blocks
+from tests.helpers import FIXTURES, random_tokens, reference_model, write_llama
+from tests.quantized import PROBE, SMALL_LLAMA, random_blocks
 
 SCRATCH = tempfile.TemporaryDirectory()
 SAMPLED = {
