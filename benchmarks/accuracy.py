@@ -7,8 +7,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import sharktank_like as stl
-from sharktank_like.quantization.catalog import INT4, SCHEMES
-from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.bundle.scheme_catalog import INT4, SCHEMES
 from sharktank_like.quantization.schemes import apply_scheme
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_engine

@@ -6,7 +6,7 @@ import statistics
 import time
 from pathlib import Path
 
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.calls import Call, Engine, Span, pages_for
 from sharktank_like.runtime.compiled import CompiledEngine
 from sharktank_like.runtime.devices import Placement

@@ -11,8 +11,8 @@ import tokenizers
 
 import sharktank_like as stl
 from benchmarks.write_gguf import finish
-from sharktank_like.checkpoints.gguf_files import read_parts
-from sharktank_like.checkpoints.gguf_tokenizer import read_tokenizer
+from sharktank_like.checkpoints.gguf.files import read_parts
+from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import read_tokenizer
 from tests.helpers import TEXT, error, random_tokens
 from tests.test_gguf_families import AS_PUBLISHED, write_family
 

@@ -11,8 +11,8 @@ import torch
 
 import sharktank_like as stl
 from benchmarks.write_gguf import write_gguf
-from sharktank_like.checkpoints.hub import download
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
+from sharktank_like.checkpoints.hf.hub import download
 from sharktank_like.models.decoder import Model
 from sharktank_like.support.files import read_text
 

@@ -44,11 +44,11 @@ LIBRARIES = {  # the name that IREE looks for, and the versions that may be ther
 def record(folder: Path, path: Path, prompt_tokens: int, new_tokens: int) -> None:
     """Eager's logits along its own continuation, with the bundle's types and with no rounding."""
     import sharktank_like as stl
-    from sharktank_like.export.bundle import Bundle
-    from sharktank_like.runtime.validation.divergence import is_conclusive, limit_for
-    from sharktank_like.runtime.validation.reference import find_reference
-    from sharktank_like.runtime.validation.scenario import choose_prompt
+    from sharktank_like.bundle.folder import Bundle
     from sharktank_like.types.quantizers import Quantizer
+    from sharktank_like.validation.divergence import is_conclusive, limit_for
+    from sharktank_like.validation.reference import find_reference
+    from sharktank_like.validation.scenario import choose_prompt
 
     bundle = Bundle(folder)
     dataset = find_reference(bundle, None).to_dataset()

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_bundle
 from sharktank_like.runtime.speed import measure_speed

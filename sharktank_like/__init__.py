@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sharktank_like import ops as ops
+    from sharktank_like.building.bundles import build as build
     from sharktank_like.checkpoints.sources import load as load
     from sharktank_like.quantization.schemes import quantize as quantize
-    from sharktank_like.runtime.building import build as build
     from sharktank_like.runtime.llm import LLM as LLM
-    from sharktank_like.runtime.validation.layer import validate_layer as validate_layer
     from sharktank_like.support.errors import InputError as InputError
     from sharktank_like.support.errors import ValidationError as ValidationError
     from sharktank_like.types.dataset import Dataset as Dataset
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from sharktank_like.types.quantizers import StaticScaledQuantizer as StaticScaledQuantizer
     from sharktank_like.types.tensors import PrimitiveTensor as PrimitiveTensor
     from sharktank_like.types.theta import Theta as Theta
+    from sharktank_like.validation.layer import validate_layer as validate_layer
 
 _HOMES = {
     "Dataset": "types.dataset",
@@ -32,10 +32,10 @@ _HOMES = {
     "StaticScaledQuantizer": "types.quantizers",
     "Theta": "types.theta",
     "ValidationError": "support.errors",
-    "build": "runtime.building",
+    "build": "building.bundles",
     "load": "checkpoints.sources",
     "quantize": "quantization.schemes",
-    "validate_layer": "runtime.validation.layer",
+    "validate_layer": "validation.layer",
 }
 
 __all__ = [*_HOMES, "ops"]

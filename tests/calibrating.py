@@ -3,9 +3,9 @@
 import json
 
 import sharktank_like as stl
+from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.bundle.scheme_catalog import SCHEMES
 from sharktank_like.quantization import fitting
-from sharktank_like.quantization.catalog import SCHEMES
-from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.quantization.report import QuantizationReport
 from sharktank_like.quantization.schemes import apply_scheme
 from tests.helpers import random_tokens

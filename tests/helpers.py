@@ -12,15 +12,15 @@ import torch
 import transformers
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.building.bundles import export
+from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.folder import Bundle
+from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.export.compiler import compile_bundle, run_compiler
-from sharktank_like.export.options import ExportOptions
-from sharktank_like.quantization.options import QuantizeOptions
-from sharktank_like.runtime.building import export
 from sharktank_like.runtime.devices import Placement
-from sharktank_like.runtime.validation.bundles import validate_bundle
-from sharktank_like.runtime.validation.reference import find_reference
-from sharktank_like.runtime.validation.scenario import choose_prompt
+from sharktank_like.validation.bundles import validate_bundle
+from sharktank_like.validation.reference import find_reference
+from sharktank_like.validation.scenario import choose_prompt
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests/fixtures"

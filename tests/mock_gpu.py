@@ -84,8 +84,8 @@ def note(mark, driver="cuda"):
 
 def interpret(*folders, driver="cuda"):
     """From now on, the mock runs the kernels of the `kernels.json` in these folders."""
-    from sharktank_like.ops.triton.interpreter import Interpreter, running
-    from sharktank_like.ops.triton.specialization import KernelSources
+    from sharktank_like.ops.emit.specialization import KernelSources
+    from sharktank_like.ops.kernels.triton.interpreter import Interpreter, running
     from sharktank_like.support import records
 
     mock, interpreters, lock = ctypes.CDLL(NAMES[driver]), {}, threading.Lock()

@@ -11,9 +11,9 @@ import torch
 
 import sharktank_like as stl
 from benchmarks.write_gguf import write_gguf
-from sharktank_like.export.options import ExportOptions
+from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.models.layers import Attention, FeedForward
-from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.runtime.llm import GenerateOptions
 from sharktank_like.runtime.sampling import Sampling
 from tests.helpers import FP8, reference_model, slow_but

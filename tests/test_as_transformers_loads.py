@@ -11,7 +11,7 @@ import transformers
 from huggingface_hub import errors
 
 import sharktank_like as stl
-from sharktank_like.checkpoints.huggingface import translate
+from sharktank_like.checkpoints.hf.folder import translate
 from sharktank_like.models.families.settings import Settings
 from tests import families
 from tests.helpers import edited_copy, error, random_tokens, reference_logits

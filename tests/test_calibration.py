@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import sharktank_like as stl
+from sharktank_like.bundle.scheme_catalog import SCHEMES
 from sharktank_like.quantization import gptq
-from sharktank_like.quantization.catalog import SCHEMES
 from sharktank_like.quantization.grids import GridFitter
 from sharktank_like.quantization.statistics import Statistics
 from sharktank_like.types.layouts import GroupedLayout

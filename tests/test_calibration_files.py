@@ -6,8 +6,8 @@ import tokenizers
 import transformers
 
 import sharktank_like as stl
+from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.models.decoder import Model
-from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.quantization.samples import read_samples
 from tests.helpers import TEXT
 

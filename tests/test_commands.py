@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.tools.cli import COMMANDS
 from tests.helpers import ROOT, TEXT, edited_copy, reference_logits, write_llama
 

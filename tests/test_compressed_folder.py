@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import sharktank_like as stl
-from sharktank_like.checkpoints import safetensors_files
-from sharktank_like.checkpoints.compressed_folder import write_compressed_tensors
+from sharktank_like.checkpoints.hf import safetensors_files
+from sharktank_like.checkpoints.writing.compressed_folder import write_compressed_tensors
 from sharktank_like.models.decoder import Model
 from tests import families
 from tests.helpers import (

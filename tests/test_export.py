@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.export.compiler import run_compiler
 from sharktank_like.runtime.devices import runtime_tool
 from tests.helpers import (

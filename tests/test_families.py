@@ -9,7 +9,7 @@ from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 from transformers.models.falcon import modeling_falcon
 
 import sharktank_like as stl
-from sharktank_like.checkpoints.huggingface import translate_config
+from sharktank_like.checkpoints.hf.folder import translate_config
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.models.families import FAMILIES
 from sharktank_like.runtime.calls import Call, Span

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import sharktank_like as stl
-from sharktank_like.checkpoints.tokenizer_files import read_tokenizer
+from sharktank_like.checkpoints.tokenizers.tokenizer_files import read_tokenizer
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture, Norm, Rotary
 from sharktank_like.models.positions import alibi_slopes

@@ -10,7 +10,7 @@ from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.models.step import Step
 from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
-from sharktank_like.runtime.validation.layer import run_layer
+from sharktank_like.validation.layer import run_layer
 from tests.families import random_theta
 
 WIDTH = 24

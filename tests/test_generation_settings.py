@@ -10,8 +10,8 @@ import transformers
 
 import sharktank_like as stl
 from benchmarks.write_gguf import write_gguf
-from sharktank_like.checkpoints.gguf_tokenizer import read_end_tokens, read_tokenizer
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
+from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import read_end_tokens, read_tokenizer
 from sharktank_like.models.decoder import Model
 from sharktank_like.runtime.sampling import Sampling
 from tests.helpers import edited_copy, exported, random_tokens, reference_model

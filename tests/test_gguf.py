@@ -4,7 +4,7 @@ import torch
 
 import sharktank_like as stl
 from benchmarks.write_gguf import write_gguf
-from sharktank_like.checkpoints.gguf_tokenizer import read_tokenizer
+from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import read_tokenizer
 from sharktank_like.models.decoder import Model
 from tests.helpers import TEXT, edited_copy, error, random_tokens, reference_logits, write_llama
 from tests.test_huggingface import VARIANTS

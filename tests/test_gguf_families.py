@@ -3,9 +3,9 @@ import torch
 
 import sharktank_like as stl
 from benchmarks.write_gguf import write_model
-from sharktank_like.checkpoints.gguf_files import read_parts
-from sharktank_like.checkpoints.gguf_model import read_model
-from sharktank_like.checkpoints.gguf_tokenizer import read_tokenizer
+from sharktank_like.checkpoints.gguf.files import read_parts
+from sharktank_like.checkpoints.gguf.model import read_model
+from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import read_tokenizer
 from sharktank_like.models.decoder import Model
 from tests import families
 from tests.helpers import error, random_tokens

@@ -5,9 +5,9 @@ import torch
 
 import sharktank_like as stl
 from benchmarks.write_gguf import finish, write_gguf
-from sharktank_like.checkpoints.gguf_blocks import BLOCK_TYPES
-from sharktank_like.checkpoints.gguf_files import read_parts
-from sharktank_like.runtime.validation.layer import run_layer
+from sharktank_like.checkpoints.gguf.blocks import BLOCK_TYPES
+from sharktank_like.checkpoints.gguf.files import read_parts
+from sharktank_like.validation.layer import run_layer
 from tests.helpers import error, random_tokens, reference_model, slow_but, write_llama
 from tests.quantized import SMALL_LLAMA, random_blocks
 

@@ -11,12 +11,12 @@ import pytest
 
 import sharktank_like as stl
 from benchmarks import gpu_check
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
+from sharktank_like.bundle.manifest import MachineCode
 from sharktank_like.export.machine_code import warn_about
-from sharktank_like.export.manifest import MachineCode
 from sharktank_like.export.targets import GPU_TARGETS, resolve_target
 from sharktank_like.models.decoder import Model
-from sharktank_like.ops.gpu.weights import to_fnuz
+from sharktank_like.ops.kernels.gpu.weights import to_fnuz
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.drivers import find_gpus
 from sharktank_like.support import irpa

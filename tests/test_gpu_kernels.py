@@ -11,13 +11,13 @@ from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture,
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.models.step import Step
 from sharktank_like.ops.attention import Temperature
-from sharktank_like.ops.gpu.tokenwise import activate
+from sharktank_like.ops.kernels.gpu.tokenwise import activate
+from sharktank_like.ops.kernels.triton.chips import CHIPS
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
-from sharktank_like.ops.triton.chips import CHIPS
-from sharktank_like.runtime.validation.layer import run_layer
-from sharktank_like.runtime.validation.tolerances import unwritten_cache
 from sharktank_like.types.layouts import WHOLE, ScaledLayout
 from sharktank_like.types.quantizers import CODE_TYPES
+from sharktank_like.validation.layer import run_layer
+from sharktank_like.validation.tolerances import unwritten_cache
 from tests.families import random_theta
 from tests.helpers import FP8, error, slow_but
 from tests.layouts import LAYOUTS

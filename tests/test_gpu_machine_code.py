@@ -6,7 +6,7 @@ import re
 import pytest
 
 from benchmarks.gpu_speed.prepare import LLAMA_3_8B
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.export.compiler import compile_bundle, run_compiler
 from sharktank_like.export.machine_code import read_machine_code
 from sharktank_like.export.targets import GPU_TARGETS

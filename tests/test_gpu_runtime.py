@@ -9,7 +9,7 @@ import torch
 import sharktank_like as stl
 from benchmarks import gpu_check
 from benchmarks.gpu_speed.prepare import LLAMA_3_8B, prepare
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from tests.helpers import SMOLLM, compiled, error, slow_but, write_llama
 from tests.mock_gpu import HOST, NAMES, MockGpu
 

@@ -16,15 +16,15 @@ import pytest
 import torch
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.building.readme import write_readme
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.compiled import CompiledEngine
 from sharktank_like.runtime.devices import runtime_tool
-from sharktank_like.runtime.readme import write_readme
-from sharktank_like.runtime.validation import bundles
-from sharktank_like.runtime.validation.divergence import divergences
-from sharktank_like.runtime.validation.report import AGAINST_EAGER
-from sharktank_like.runtime.validation.self_check import Prediction
 from sharktank_like.support import reporting
+from sharktank_like.validation import bundles
+from sharktank_like.validation.divergence import divergences
+from sharktank_like.validation.report import AGAINST_EAGER
+from sharktank_like.validation.self_check import Prediction
 from tests.helpers import FIXTURES, edited_copy, exported, validate
 
 

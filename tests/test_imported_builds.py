@@ -4,7 +4,7 @@ import pytest
 
 import sharktank_like as stl
 from benchmarks.write_gguf import write_gguf
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from tests.helpers import FIXTURES, exported, write_llama
 from tests.quantized import SMALL_LLAMA, random_blocks, write_compressed
 from tests.test_compressed_tensors import preset

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.support import outputs
 from tests.helpers import TEXT, edited_copy, exported, write_llama
 

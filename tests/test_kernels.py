@@ -9,9 +9,9 @@ import sharktank_like as stl
 from sharktank_like import ops
 from sharktank_like.models.layers import Attention, FeedForward
 from sharktank_like.models.linear import project
-from sharktank_like.runtime.validation.layer import run_layer
 from sharktank_like.types.layouts import WHOLE, Layout, PlaneSpec, ScaledLayout
 from sharktank_like.types.quantizers import CODE_TYPES
+from sharktank_like.validation.layer import run_layer
 from tests.helpers import FP8, error
 
 PER_TOKEN = stl.DynamicScaledQuantizer(dtype=FP8)

@@ -5,13 +5,13 @@ import torch
 
 import sharktank_like as stl
 from sharktank_like import ops
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.export.targets import resolve_target
-from sharktank_like.ops.cpu.integers import has_integer_product
-from sharktank_like.runtime.validation.layer import run_layer
+from sharktank_like.ops.kernels.cpu.integers import has_integer_product
 from sharktank_like.types.layouts import GroupedLayout
 from sharktank_like.types.packing import pack_bits
 from sharktank_like.types.quantizers import RunQuantizer
+from sharktank_like.validation.layer import run_layer
 from tests.helpers import FP8, compiled, error, random_tokens, slow_but, write_llama
 from tests.layouts import LAYOUTS, random_tensor
 

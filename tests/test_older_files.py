@@ -19,7 +19,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 import sharktank_like as stl
-from sharktank_like.checkpoints.tokenizer_files import read_tokenizer
+from sharktank_like.checkpoints.tokenizers.tokenizer_files import read_tokenizer
 from tests.families import write, write_with_model
 from tests.helpers import CHAT_TEMPLATE, TEXT, error, random_tokens
 from tests.vocabularies import CORPUS, LIKE_LLAMA, train_pieces

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import sharktank_like as stl
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.export import paged_llm
-from sharktank_like.export.bundle import Bundle
 from tests.helpers import (
     TEXT,
     compiled,

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
-from sharktank_like.runtime import building
-from sharktank_like.runtime.validation.report import Check, Report
+from sharktank_like.building import bundles as building
+from sharktank_like.bundle.folder import Bundle
+from sharktank_like.validation.report import Check, Report
 from tests.helpers import exported, reference_model, write_llama
 
 AS_FOLDER = "--format=compressed-tensors"

@@ -7,10 +7,10 @@ import pytest
 import transformers
 
 import sharktank_like as stl
-from sharktank_like.checkpoints import gguf_tokenizer
-from sharktank_like.checkpoints.tokenizer_files import read_tokenizer
+from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.checkpoints.tokenizers import gguf_tokenizer
+from sharktank_like.checkpoints.tokenizers.tokenizer_files import read_tokenizer
 from sharktank_like.models.decoder import Model
-from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.quantization.samples import read_samples
 from sharktank_like.support.tokenizer import Tokenizer
 from tests import vocabularies

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sharktank_like as stl
-from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.support import records
 from sharktank_like.support.flags import as_flags
 from sharktank_like.tools._arguments import given

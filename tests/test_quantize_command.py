@@ -3,8 +3,8 @@ import json
 import pytest
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
-from sharktank_like.runtime.validation.reference import find_reference
+from sharktank_like.bundle.folder import Bundle
+from sharktank_like.validation.reference import find_reference
 from tests.calibrating import SAMPLES, logits, write_samples
 from tests.helpers import TEXT, error, reference_logits, write_llama
 from tests.quantized import SMALL_LLAMA

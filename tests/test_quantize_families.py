@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import sharktank_like as stl
+from sharktank_like.bundle.scheme_catalog import SCHEMES
 from sharktank_like.models.decoder import Model
-from sharktank_like.quantization.catalog import SCHEMES
 from sharktank_like.quantization.observing import Observer
 from tests import families
 from tests.calibrating import (

@@ -5,7 +5,7 @@ import transformers
 
 import sharktank_like as stl
 from benchmarks.write_gguf import write_gguf
-from sharktank_like.checkpoints.hub import download
+from sharktank_like.checkpoints.hf.hub import download
 from sharktank_like.models.decoder import Model
 from tests.helpers import SMOLLM, TEXT, compiled, error, reference_logits, validate
 

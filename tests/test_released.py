@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import sharktank_like as stl
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.support import records
 from sharktank_like.tools.cli import COMMANDS
 from sharktank_like.types.quantizers import Quantizer

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from tests.helpers import edited_copy, exported
 
 

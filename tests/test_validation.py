@@ -7,9 +7,9 @@ import pytest
 
 import sharktank_like as stl
 from sharktank_like import ops
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.export.compiler import compile_bundle
-from sharktank_like.ops.cpu import positions as kernels
+from sharktank_like.ops.kernels.cpu import positions as kernels
 from tests.helpers import compiled, edited_copy, exported, random_tokens, validate
 
 

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from sharktank_like.export.options import ExportOptions
+from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_text

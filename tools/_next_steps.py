@@ -1,8 +1,8 @@
 """What to do with a bundle that has been validated."""
 
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.building.readme import generate_flags
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.devices import Placement
-from sharktank_like.runtime.readme import generate_flags
 from sharktank_like.tools._command import suggest
 
 

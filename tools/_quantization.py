@@ -2,8 +2,8 @@
 
 import argparse
 
-from sharktank_like.quantization.catalog import CACHE_CODES, SCHEME_NAMES, SCHEMES
-from sharktank_like.quantization.options import DEFAULT_LENGTH, DEFAULT_SAMPLES
+from sharktank_like.bundle.quantize_options import DEFAULT_LENGTH, DEFAULT_SAMPLES
+from sharktank_like.bundle.scheme_catalog import CACHE_CODES, SCHEME_NAMES, SCHEMES
 from sharktank_like.tools._arguments import positive
 from sharktank_like.tools._command import add_switch
 

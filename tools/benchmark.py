@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import asdict
 
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_bundle
 from sharktank_like.runtime.speed import measure_speed

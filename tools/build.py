@@ -2,9 +2,9 @@
 
 import argparse
 
-from sharktank_like.export.bundle import Bundle
-from sharktank_like.export.options import ExportOptions
-from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.folder import Bundle
+from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, show
@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sharktank_like.runtime.building import build
-    from sharktank_like.runtime.samples import sample_completion
+    from sharktank_like.building.bundles import build
+    from sharktank_like.building.samples import sample_completion
 
     prompt = arguments.prompt_of(args.prompt)
     options = arguments.given(args, QuantizeOptions, ExportOptions, Placement)

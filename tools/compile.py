@@ -2,9 +2,9 @@
 
 import argparse
 
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.building.readme import write_readme
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.export.compiler import compile_bundle
-from sharktank_like.runtime.readme import write_readme
 from sharktank_like.tools._command import Command, show, suggest
 
 

@@ -4,10 +4,10 @@ import argparse
 import shutil
 from pathlib import Path
 
-from sharktank_like.export.bundle import CONFIG, is_reserved
-from sharktank_like.export.options import ExportOptions
-from sharktank_like.export.publishing import refuse_bundle_file
-from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.folder import CONFIG, is_reserved
+from sharktank_like.bundle.publishing import refuse_bundle_file
+from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.support import records
 from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError
@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from sharktank_like.building.bundles import export
     from sharktank_like.export.memory_plan import plan_memory
-    from sharktank_like.runtime.building import export
 
     source = args.source or args.irpa_file or args.gguf_file
     if not args.output and not args.output_mlir:

@@ -4,8 +4,8 @@ import argparse
 import re
 from collections import Counter
 
-from sharktank_like.export.bundle import Bundle, is_bundle
-from sharktank_like.export.manifest import Extent, MachineCode, Port
+from sharktank_like.bundle.folder import Bundle, is_bundle
+from sharktank_like.bundle.manifest import Extent, MachineCode, Port
 from sharktank_like.support import records
 from sharktank_like.support.reporting import format_bytes
 from sharktank_like.tools import _arguments as arguments

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import asdict
 
-from sharktank_like.export.bundle import is_bundle
+from sharktank_like.bundle.folder import is_bundle
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_engine
 from sharktank_like.runtime.perplexity import DEFAULT_WINDOW, measure_perplexity

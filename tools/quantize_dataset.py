@@ -2,8 +2,8 @@
 
 import argparse
 
-from sharktank_like.export.publishing import refuse_bundle_file
-from sharktank_like.quantization.options import QuantizeOptions
+from sharktank_like.bundle.publishing import refuse_bundle_file
+from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.support.arguments import as_path
 from sharktank_like.support.outputs import refuse_overwriting, replacing
 from sharktank_like.tools import _arguments as arguments
@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sharktank_like.checkpoints import compressed_folder
     from sharktank_like.checkpoints.sources import load
+    from sharktank_like.checkpoints.writing import compressed_folder
     from sharktank_like.quantization.report import QuantizationReport
     from sharktank_like.quantization.schemes import apply_scheme, with_default_scheme
 

@@ -2,16 +2,16 @@
 
 import argparse
 
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.building.readme import write_readme
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.devices import Placement
-from sharktank_like.runtime.readme import write_readme
-from sharktank_like.runtime.validation.report import Report
-from sharktank_like.runtime.validation.self_check import SelfCheck, check_by_itself
 from sharktank_like.support.errors import InputError, ValidationError
 from sharktank_like.support.reporting import notice
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, add_switch, show
 from sharktank_like.tools._next_steps import suggest_running
+from sharktank_like.validation.report import Report
+from sharktank_like.validation.self_check import SelfCheck, check_by_itself
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,9 +41,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _validate(args: argparse.Namespace, bundle: Bundle, placement: Placement) -> Report:
-    from sharktank_like.runtime.validation.bundles import validate_and_record
-    from sharktank_like.runtime.validation.reference import MissingSourceError, find_reference
-    from sharktank_like.runtime.validation.scenario import choose_prompt
+    from sharktank_like.validation.bundles import validate_and_record
+    from sharktank_like.validation.reference import MissingSourceError, find_reference
+    from sharktank_like.validation.scenario import choose_prompt
 
     prompt = choose_prompt(bundle, arguments.prompt_of(args.prompt))
     try:

@@ -13,20 +13,20 @@ from pathlib import Path
 import torch
 
 import sharktank_like
+from sharktank_like.building.origin import prepare_shapes
+from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.manifest import Port, gpu_driver_of
+from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.export.compiler import compile_file
 from sharktank_like.export.entries import Entry
 from sharktank_like.export.exporter import trace_stage
-from sharktank_like.export.manifest import Port, gpu_driver_of
 from sharktank_like.export.module import Module, kernel_sources
-from sharktank_like.export.options import ExportOptions
-from sharktank_like.export.origin import prepare_shapes
 from sharktank_like.export.paged_llm import StagePlan
 from sharktank_like.export.targets import choose_target
 from sharktank_like.models.step import Step
+from sharktank_like.ops.emit.tracing import Trace
+from sharktank_like.ops.kernels.triton.launch import Launch, write_dispatch
 from sharktank_like.ops.paging import Batch, LayerCache
-from sharktank_like.ops.tracing import Trace
-from sharktank_like.ops.triton.launch import Launch, write_dispatch
-from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.sharding.ranks import split_model
 from sharktank_like.support import records
 from sharktank_like.types.dtypes import dtype_name

@@ -20,7 +20,7 @@ from benchmarks.gpu_speed.reference import (
     random_array,
     worst_error,
 )
-from sharktank_like.export.manifest import Probe, Stage
+from sharktank_like.bundle.manifest import Probe, Stage
 from sharktank_like.runtime.calls import Call, Span
 from sharktank_like.runtime.drivers import Devices, search_gpus
 from sharktank_like.runtime.session import Program, Session

@@ -8,11 +8,11 @@ import transformers
 from benchmarks.gguf_perplexity import quantize_by_peer
 from benchmarks.speed.runners import CONTEXT
 from benchmarks.write_gguf import write_gguf
-from sharktank_like.checkpoints.hub import download
+from sharktank_like.building.bundles import export
+from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.checkpoints.hf.hub import download
 from sharktank_like.export.compiler import compile_bundle
-from sharktank_like.export.options import ExportOptions
-from sharktank_like.quantization.options import QuantizeOptions
-from sharktank_like.runtime.building import export
 from sharktank_like.support.outputs import replacing
 
 MODELS = ("SmolLM2-135M", "TinyLlama-1.1B")

@@ -7,8 +7,8 @@ from typing import NoReturn
 
 import torch
 
-from sharktank_like.checkpoints import hub
-from sharktank_like.checkpoints.huggingface import read_config, read_generation, translate
+from sharktank_like.checkpoints.hf import hub
+from sharktank_like.checkpoints.hf.folder import read_config, read_generation, translate
 from sharktank_like.checkpoints.sources import Source, load, name_of
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families.translation import Translation

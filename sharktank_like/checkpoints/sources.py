@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from sharktank_like.checkpoints import hub
-from sharktank_like.checkpoints.adapters import is_adapter_file, refuse_adapter
-from sharktank_like.checkpoints.huggingface import read_folder
+from sharktank_like.checkpoints.hf import hub
+from sharktank_like.checkpoints.hf.adapters import is_adapter_file, refuse_adapter
+from sharktank_like.checkpoints.hf.folder import read_folder
 from sharktank_like.support import irpa
 from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError
@@ -50,7 +50,7 @@ def name_of(source: PathLike) -> str:
 def _read(source: PathLike, config: Path | None) -> Dataset:
     path = as_path(source, "the source")
     if weights := _torch_file(path):
-        from sharktank_like.checkpoints.state_dicts import read_state_dict
+        from sharktank_like.checkpoints.torch.state_dicts import read_state_dict
 
         return read_state_dict(weights, config)
     if config is not None:
@@ -74,11 +74,11 @@ def _read_file(path: Path) -> Dataset:
         entries = irpa.read(path)
         if INDEX_ENTRY in entries:
             return Dataset.load(path)
-        from sharktank_like.checkpoints.sharktank_files import read_sharktank
+        from sharktank_like.checkpoints.sharktank.files import read_sharktank
 
         return read_sharktank(path, entries)
     if magic == b"GGUF":
-        from sharktank_like.checkpoints.gguf_model import read_gguf
+        from sharktank_like.checkpoints.gguf.model import read_gguf
 
         return read_gguf(path)
     if is_adapter_file(path):

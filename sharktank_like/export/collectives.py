@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.registry import Op
-from sharktank_like.ops.tracing import Symbol, Trace
 
 
 class Communicator:

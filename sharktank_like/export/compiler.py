@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from importlib import metadata, resources
 from pathlib import Path
 
-from sharktank_like.export.bundle import Bundle, digest_of
+from sharktank_like.bundle.folder import Bundle, digest_of
+from sharktank_like.bundle.manifest import Compilation, Manifest
 from sharktank_like.export.machine_code import read_machine_code, warn_about
-from sharktank_like.export.manifest import Compilation, Manifest
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import require_file
 from sharktank_like.support.outputs import replacing

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from sharktank_like.bundle.manifest import Port, Signature
 from sharktank_like.export.functions import format_function
-from sharktank_like.export.manifest import Port, Signature
 from sharktank_like.export.views import FENCE, VIEW, FencedTrace
-from sharktank_like.ops.mlir import Size, Value
-from sharktank_like.ops.tracing import Buffer, Library, Symbol
+from sharktank_like.ops.emit.mlir import Size, Value
+from sharktank_like.ops.emit.tracing import Buffer, Library, Symbol
 from sharktank_like.types.dtypes import dtype_name, parse_dtype
 
 

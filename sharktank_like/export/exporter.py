@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from sharktank_like.export import bundle
-from sharktank_like.export.input_rounding import choose_nodes, with_rounded_inputs
-from sharktank_like.export.manifest import (
+from sharktank_like.bundle import folder as bundle
+from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.manifest import (
     FORMAT_VERSION,
     Device,
     MachineCode,
@@ -19,13 +19,13 @@ from sharktank_like.export.manifest import (
     Stage,
     serving_config,
 )
+from sharktank_like.export.input_rounding import choose_nodes, with_rounded_inputs
 from sharktank_like.export.module import Module, kernel_sources, report_kernels
-from sharktank_like.export.options import ExportOptions
 from sharktank_like.export.paged_llm import StagePlan, add_entries
 from sharktank_like.export.targets import for_devices
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.nodes import notice_idle_quantizers
-from sharktank_like.ops.gpu.linear import TILE_ROWS
+from sharktank_like.ops.kernels.gpu.linear import TILE_ROWS
 from sharktank_like.ops.registry import Target
 from sharktank_like.quantization.schemes import is_quantized
 from sharktank_like.sharding.ranks import split_model

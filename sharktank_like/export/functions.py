@@ -7,8 +7,8 @@ from typing import Any
 
 from sharktank_like.export.collectives import Communicator, interleave
 from sharktank_like.models.step import Step
-from sharktank_like.ops.mlir import Size, Value
-from sharktank_like.ops.tracing import Buffer, Library, Symbol, Trace
+from sharktank_like.ops.emit.mlir import Size, Value
+from sharktank_like.ops.emit.tracing import Buffer, Library, Symbol, Trace
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.theta import Theta
 

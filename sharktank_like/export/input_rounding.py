@@ -7,7 +7,7 @@ reference the same quantizers.
 from collections.abc import Iterable, Sequence
 
 from sharktank_like.models.decoder import Model
-from sharktank_like.ops.cpu.integers import has_integer_product
+from sharktank_like.ops.kernels.cpu.integers import has_integer_product
 from sharktank_like.ops.registry import Target
 from sharktank_like.sharding.ranks import Rank
 from sharktank_like.types.quantizers import RunQuantizer

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from importlib import util
 from pathlib import Path
 
-from sharktank_like.export.manifest import MachineCode
+from sharktank_like.bundle.manifest import MachineCode
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import logger, notice
 

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 
-from sharktank_like.export.manifest import Device, Manifest
+from sharktank_like.bundle.manifest import Device, Manifest
 from sharktank_like.export.targets import product_of, resolve_target
 from sharktank_like.support.reporting import format_bytes
 from sharktank_like.types.dtypes import parse_dtype

@@ -5,9 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sharktank_like.export.entries import Entry
-from sharktank_like.export.functions import Body, Function, Inputs, Outputs, structure_of, types_of
-from sharktank_like.export.manifest import (
+from sharktank_like.bundle.manifest import (
     MODULE_NAME,
     Extent,
     KernelChoice,
@@ -16,12 +14,16 @@ from sharktank_like.export.manifest import (
     Signature,
     TapPiece,
 )
+from sharktank_like.export.entries import Entry
+from sharktank_like.export.functions import Body, Function, Inputs, Outputs, structure_of, types_of
 from sharktank_like.export.outlining import OutlinedBlock
-from sharktank_like.ops import cpu, gpu  # noqa: F401 (registers the kernels)
+from sharktank_like.ops.emit.specialization import KernelSources
+from sharktank_like.ops.emit.tracing import Buffer, Library, Recipe, Symbol
+from sharktank_like.ops.kernels import (
+    gpu,  # noqa: F401 (registers the kernels)
+)
+from sharktank_like.ops.kernels.triton.chips import CHIPS
 from sharktank_like.ops.registry import Kernel, Target
-from sharktank_like.ops.tracing import Buffer, Library, Recipe, Symbol
-from sharktank_like.ops.triton.chips import CHIPS
-from sharktank_like.ops.triton.specialization import KernelSources
 from sharktank_like.support import irpa
 from sharktank_like.support.outputs import replacing
 from sharktank_like.support.reporting import notice

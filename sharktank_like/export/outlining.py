@@ -22,8 +22,8 @@ from sharktank_like.export.functions import (
     storage_of,
 )
 from sharktank_like.export.views import FENCE, VIEW, FencedTrace
-from sharktank_like.ops.mlir import Value
-from sharktank_like.ops.tracing import Buffer, Library, Symbol
+from sharktank_like.ops.emit.mlir import Value
+from sharktank_like.ops.emit.tracing import Buffer, Library, Symbol
 
 _AS_VIEWS = ("x", "cache")
 

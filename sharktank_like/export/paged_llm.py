@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sharktank_like import ops
+from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.manifest import TOKENS_PER_CALL, CachePiece, Extent, Port, gpu_driver_of
 from sharktank_like.export.entries import Entry
 from sharktank_like.export.functions import Body, Inputs
-from sharktank_like.export.manifest import TOKENS_PER_CALL, CachePiece, Extent, Port, gpu_driver_of
 from sharktank_like.export.module import Module, Tapped
-from sharktank_like.export.options import ExportOptions
 from sharktank_like.models.step import Step
-from sharktank_like.ops.channels import round_up
+from sharktank_like.ops.emit.tracing import Buffer, Symbol
+from sharktank_like.ops.kernels.shared.channels import round_up
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
-from sharktank_like.ops.tracing import Buffer, Symbol
 from sharktank_like.sharding.ranks import Rank
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.theta import Theta

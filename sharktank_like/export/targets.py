@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sharktank_like.export.compiler import describe_processor
-from sharktank_like.ops import triton
+from sharktank_like.ops.kernels import triton
+from sharktank_like.ops.kernels.triton.chips import CHIPS
 from sharktank_like.ops.registry import Target
-from sharktank_like.ops.triton.chips import CHIPS
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
 

@@ -14,11 +14,11 @@ from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+from sharktank_like.bundle.manifest import MachineCode
 from sharktank_like.export.machine_code import read_amd, read_cubin
-from sharktank_like.export.manifest import MachineCode
 from sharktank_like.export.triton_executables import linked_executable
-from sharktank_like.ops.triton.chips import Chip
-from sharktank_like.ops.triton.specialization import KernelSources, Specialization
+from sharktank_like.ops.emit.specialization import KernelSources, Specialization
+from sharktank_like.ops.kernels.triton.chips import Chip
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import timed
 

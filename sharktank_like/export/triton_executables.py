@@ -6,7 +6,7 @@ Each definition is one line, so that one kind can take the other's place. Launch
 import platform
 from collections.abc import Mapping
 
-from sharktank_like.ops.triton.specialization import Specialization
+from sharktank_like.ops.emit.specialization import Specialization
 
 _OPENING = "hal.executable.source private"
 _TARGETS = {"cuda": '"cuda", "cuda-nvptx-fb"', "hip": '"rocm", "rocm-hsaco-fb"'}

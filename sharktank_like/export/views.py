@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from sharktank_like.export.manifest import ABI_TYPE_NAMES
-from sharktank_like.ops.mlir import Value
-from sharktank_like.ops.tracing import ELEMENT_TYPES, Buffer, Trace
+from sharktank_like.bundle.manifest import ABI_TYPE_NAMES
+from sharktank_like.ops.emit.mlir import Value
+from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Buffer, Trace
 from sharktank_like.types.dtypes import parse_dtype
 
 VIEW, FENCE = "!hal.buffer_view", "!hal.fence"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from sharktank_like import ops
-from sharktank_like.quantization.catalog import Scheme
+from sharktank_like.bundle.scheme_catalog import Scheme
 from sharktank_like.quantization.grids import GridFitter, layout_for
 from sharktank_like.quantization.statistics import Statistics
 from sharktank_like.types.quantizers import DynamicScaledQuantizer

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from sharktank_like.bundle.scheme_catalog import CACHE_CODES
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.step import Step
-from sharktank_like.quantization.catalog import CACHE_CODES
 from sharktank_like.quantization.fitting import NodeFitter
 from sharktank_like.quantization.folding import Rescaling, find_rescaling
 from sharktank_like.quantization.observing import Observer

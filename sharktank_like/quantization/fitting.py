@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from sharktank_like import ops
-from sharktank_like.quantization.catalog import INT4, Scheme
+from sharktank_like.bundle.scheme_catalog import INT4, Scheme
 from sharktank_like.quantization.gptq import Compensation, damped_gram
 from sharktank_like.quantization.grids import GridFitter, fits_f16_scales, layout_for
 from sharktank_like.quantization.observing import Observed

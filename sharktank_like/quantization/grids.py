@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from sharktank_like.quantization.catalog import Scheme
-from sharktank_like.quantization.options import PER_CHANNEL
+from sharktank_like.bundle.quantize_options import PER_CHANNEL
+from sharktank_like.bundle.scheme_catalog import Scheme
 from sharktank_like.types.layouts import WHOLE, GroupedLayout
 from sharktank_like.types.quantizers import SMALLEST_SCALE
 

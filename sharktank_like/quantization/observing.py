@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from sharktank_like.bundle.scheme_catalog import INT4
 from sharktank_like.models.feed_forward import ROUTER
 from sharktank_like.models.nodes import ExpertsNode, LinearNode, SharedInput
-from sharktank_like.quantization.catalog import INT4
 from sharktank_like.quantization.selection import Plan
 from sharktank_like.quantization.stages import Stage, Tensors
 from sharktank_like.quantization.statistics import Statistics

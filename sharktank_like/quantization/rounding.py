@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from sharktank_like.quantization.catalog import INT4, Scheme
+from sharktank_like.bundle.scheme_catalog import INT4, Scheme
 from sharktank_like.quantization.grids import BITS, Grid, GridFitter, fits_f16_scales, layout_for
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sharktank_like.bundle.quantize_options import DEFAULT_LENGTH, DEFAULT_SAMPLES, QuantizeOptions
 from sharktank_like.models.decoder import Model
-from sharktank_like.quantization.options import DEFAULT_LENGTH, DEFAULT_SAMPLES, QuantizeOptions
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_text
 from sharktank_like.support.reporting import notice

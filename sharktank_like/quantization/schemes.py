@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.checkpoints.sources import Source, load
 from sharktank_like.models.decoder import Model
 from sharktank_like.quantization.calibration import calibrate
-from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.quantization.report import QuantizationReport
 from sharktank_like.quantization.rounding import dynamic_quantizer, round_weight
 from sharktank_like.quantization.samples import read_samples

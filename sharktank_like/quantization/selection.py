@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.bundle.scheme_catalog import Scheme
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.nodes import ExpertsNode, LinearNode
-from sharktank_like.quantization.catalog import Scheme
-from sharktank_like.quantization.options import QuantizeOptions
 from sharktank_like.support.errors import InputError
 
 Plan = dict[str, Scheme]

@@ -1,1 +1,1 @@
-"""Running a model, compiled or eager, and checking the one against the other."""
+"""Running a model, compiled or eager."""

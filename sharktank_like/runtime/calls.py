@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sharktank_like.export.manifest import TOKENS_PER_CALL
+from sharktank_like.bundle.manifest import TOKENS_PER_CALL
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.tokenizer import Tokenizer
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sharktank_like.export.bundle import Bundle
-from sharktank_like.export.manifest import Manifest
+from sharktank_like.bundle.folder import Bundle
+from sharktank_like.bundle.manifest import Manifest
 from sharktank_like.runtime.calls import Call, Engine, Kind, Limits, Scores
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.drivers import require_own_driver

@@ -7,8 +7,8 @@ import subprocess
 from dataclasses import dataclass
 from importlib import resources
 
-from sharktank_like.export.bundle import Bundle
-from sharktank_like.export.manifest import Manifest
+from sharktank_like.bundle.folder import Bundle
+from sharktank_like.bundle.manifest import Manifest
 from sharktank_like.runtime.drivers import CPU_DRIVERS, Devices, find_gpus, search_gpus
 from sharktank_like.support import launcher
 from sharktank_like.support.arguments import check_fields

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sharktank_like.export.bundle import Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.calls import Call, Engine, Scores
 from sharktank_like.runtime.channel import Channel, require_own_place, shared_switchboard
 from sharktank_like.runtime.compiled import CompiledEngine

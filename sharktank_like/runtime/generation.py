@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sharktank_like.export.manifest import TOKENS_PER_CALL
+from sharktank_like.bundle.manifest import TOKENS_PER_CALL
 from sharktank_like.runtime.calls import Call, Engine, Floats, Kind, Scores, Span, allocate_pages
 from sharktank_like.runtime.pages import GrowingCache
 from sharktank_like.runtime.sampling import Sampling

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from sharktank_like.export.bundle import Bundle, is_bundle
+from sharktank_like.bundle.folder import Bundle, is_bundle
 from sharktank_like.runtime.calls import Engine
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.gate import native_code

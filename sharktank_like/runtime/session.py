@@ -9,7 +9,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from sharktank_like.export.manifest import Port, Stage
+from sharktank_like.bundle.manifest import Port, Stage
 from sharktank_like.runtime.calls import Call
 from sharktank_like.runtime.drivers import CPU_DRIVERS, Devices, open_devices
 from sharktank_like.runtime.forks import never_free_in_children

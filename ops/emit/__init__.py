@@ -1,0 +1,1 @@
+"""Tracing, and the builder that kernels write MLIR with."""

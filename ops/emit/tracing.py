@@ -1,0 +1,271 @@
+"""Tracing: layers run on symbols, and each op's kernel writes its MLIR into the function."""
+
+import functools
+import inspect
+import math
+import operator
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import torch
+
+from sharktank_like.ops.emit.mlir import Code, Size, Value
+from sharktank_like.ops.emit.specialization import Specialization
+from sharktank_like.ops.registry import Kernel, Op, Target
+from sharktank_like.support.errors import InputError
+from sharktank_like.types.planes import Plane
+from sharktank_like.types.tensors import InferenceTensor, Leaf
+
+ELEMENT_TYPES = {
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "i8",  # IREE casts fp8 wrongly or not at all, so kernels handle the bits
+    torch.float8_e4m3fnuz: "i8",
+    torch.float8_e5m2: "i8",
+    torch.int8: "i8",
+    torch.uint8: "i8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+DECODED_AT_EXPORT = (
+    "no kernel reads this layout, so it is slow and large, decoded to floats at export"
+)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An MLIR tensor. An update in place gives it a new name."""
+
+    name: str
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+
+    @property
+    def type(self) -> str:
+        sizes = ("?" if isinstance(size, Value) else str(size) for size in self.shape)
+        return f"tensor<{'x'.join([*sizes, ELEMENT_TYPES[self.dtype]])}>"
+
+    @property
+    def dims(self) -> str:
+        """The dynamic sizes, as IREE's ops want them after a type."""
+        dynamic = [size.name for size in self.shape if isinstance(size, Value)]
+        return f"{{{', '.join(dynamic)}}}" if dynamic else ""
+
+    @property
+    def largest_bytes(self) -> int:
+        sizes = (size.largest if isinstance(size, Value) else size for size in self.shape)
+        return math.prod(sizes) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """Stands for a torch tensor while tracing: a buffer, or a range of its last axis."""
+
+    trace: "Trace"
+    buffer: Buffer
+    columns: range | None = None
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        whole = self.buffer.shape
+        return whole if self.columns is None else (*whole[:-1], len(self.columns))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype
+
+    @property
+    def width(self) -> int:
+        assert isinstance(self.shape[-1], int)
+        return self.shape[-1]
+
+    @property
+    def fixed_rows(self) -> int | None:
+        """The product of all sizes but the last, if it is known at export."""
+        fixed = [size for size in self.shape[:-1] if isinstance(size, int)]
+        return math.prod(fixed) if len(fixed) == len(self.shape) - 1 else None
+
+    def count_rows(self) -> Size:
+        return self.trace.product(*self.shape[:-1])
+
+    def narrow(self, start: int, width: int) -> "Symbol":
+        columns = (self.columns or range(self.width))[start : start + width]
+        return Symbol(self.trace, self.buffer, None if width == self.buffer.shape[-1] else columns)
+
+    def with_name(self, name: str) -> "Symbol":
+        """Another tensor of the same type."""
+        return replace(self, buffer=replace(self.buffer, name=name))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(
+            f"{function.__name__} cannot be exported: use sharktank_like.ops in layers"
+        )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a parameter from some leaves. It serves every block that is built alike."""
+
+    form: str
+    leaf_names: tuple[str, ...]
+    pack: Callable[..., Plane] = field(compare=False)
+
+
+@dataclass
+class Library:
+    """What the functions of one module share."""
+
+    target: Target
+    device_count: int = 1
+    page_stride: int = 32
+    """A number of tokens that is chosen at run time is a multiple of this."""
+    executables: dict[str, str] = field(default_factory=dict)
+    """MLIR text, by name."""
+    triton_kernels: dict[str, tuple[Any, Specialization]] = field(default_factory=dict)
+    """Each one's function and its constants, by name. They are compiled at the end."""
+
+    def affinity(self, device: int) -> str:
+        return f"#hal.device.promise<@__device_{device}>"
+
+    def placed_on(self, device: int) -> str:
+        """The attribute that pins an op or a global to a device, where there is a choice."""
+        return f" {{stream.affinity = {self.affinity(device)}}}" if self.device_count > 1 else ""
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    op: str
+    kernel: Kernel
+    weights: tuple[str, ...]
+
+
+class Trace(Code):
+    """One device's part of a function that is being written."""
+
+    def __init__(self, library: Library, device: int = 0) -> None:
+        super().__init__(f"d{device}_" if device else "v")
+        self.library, self.device = library, device
+        self.parameters: dict[Recipe, Symbol] = {}
+        """The function takes these as arguments, so that it holds no weights of its own."""
+        self._products: dict[tuple[object, ...], Value] = {}
+        self.uses: list[KernelUse] = []
+        self.open_dispatch: Any = None
+        """A dispatch that the next kernel may still join. `flush` closes it."""
+        self.launches: list[Any] = []
+        """Of Triton kernels."""
+        self.memo: dict[Hashable, Any] = {}
+        """For what one kernel computes and later ones reuse."""
+        self._buffers: list[Buffer] = []
+        self._skipped: dict[Buffer, tuple[int, str]] = {}
+
+    @property
+    def target(self) -> Target:
+        return self.library.target
+
+    def apply(self, op: Op[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Has the best kernel write `op`. Kernels may call this too, to build on one another."""
+        call = inspect.signature(op.definition).bind(*args, **kwargs)
+        call.apply_defaults()
+        kernel = op.choose(self.target, call.arguments)
+        items = (item for a in call.args for item in (a if isinstance(a, list) else [a]))
+        weights = (item for item in items if isinstance(item, InferenceTensor))
+        biases = call.arguments.get("biases", ())
+        described = tuple(
+            f"{weight.name}: {weight.describe()}" for weight in weights if weight not in biases
+        )
+        self.uses.append(KernelUse(op.name, kernel, described))
+        return kernel.emit(self, *call.args)
+
+    def product(self, *sizes: Size) -> Size:
+        """The same factors give the same value, so that a kernel can see that two sizes are one."""
+        fixed = math.prod(size for size in sizes if isinstance(size, int))
+        factors = [size for size in sizes if isinstance(size, Value)]
+        if not factors or (fixed == 1 and len(factors) == 1):
+            return factors[0] if factors else fixed
+        key = (fixed, *sorted(factor.name for factor in factors))
+        if key not in self._products:
+            self._products[key] = functools.reduce(operator.mul, factors) * fixed
+            self._products[key].largest = fixed * math.prod(factor.largest for factor in factors)
+        return self._products[key]
+
+    def new(self, shape: Sequence[Size], dtype: torch.dtype) -> Symbol:
+        """A tensor for a kernel to define."""
+        self._buffers.append(Buffer(self.new_name(), tuple(shape), dtype))
+        return Symbol(self, self._buffers[-1])
+
+    def scratch_bytes(self) -> int:
+        """Of all the tensors that its kernels define, as if none shared memory."""
+        others = {symbol.buffer for symbol in self.parameters.values()} | self._skipped.keys()
+        return sum(buffer.largest_bytes for buffer in self._buffers if buffer not in others)
+
+    def append_until_required(self, buffer: Buffer, skipping: str, keeping: str) -> None:
+        """For a fused kernel, which stores a step on its way only if something wants it."""
+        self._skipped[buffer] = len(self.lines), keeping
+        self.lines.append(skipping)
+
+    def require(self, buffer: Buffer) -> None:
+        """Comes before every read of a tensor."""
+        if buffer in self._skipped:
+            number, self.lines[number] = self._skipped.pop(buffer)
+
+    def parameter(self, form: str, pack: Callable[..., Plane], *leaves: Leaf) -> Symbol:
+        """The parameter that `pack(*leaves)` gives. `form` tells it from other uses of them."""
+        for leaf in leaves:
+            if not leaf.name:
+                raise InputError(f"to be exported, {leaf!r} must come from the layer's Theta")
+        recipe = Recipe(form, tuple(leaf.name for leaf in leaves), pack)
+        if recipe not in self.parameters:
+            plane = pack(*leaves)
+            self.parameters[recipe] = self.new(plane.shape, plane.dtype)
+        return self.parameters[recipe]
+
+    def f32_parameter(self, tensor: InferenceTensor) -> Symbol:
+        return self.parameter("f32", decoded, tensor)
+
+    def table(self, name: str, values: Sequence[float]) -> Symbol:
+        """A parameter that holds constants."""
+        plane = Plane.of(torch.tensor(values, dtype=torch.float32))
+        return self.parameter(f"{name}.{zlib.crc32(repr(values).encode()):08x}", lambda: plane)
+
+    def scale_parameter(self, quantizer: Leaf) -> Symbol:
+        return self.parameter("scale", lambda leaf: leaf.planes["scale"], quantizer)
+
+    def compact(self, symbol: Symbol) -> Symbol:
+        """A tensor that holds just this symbol's columns."""
+        if symbol.columns is None:
+            return symbol
+        self.flush()
+        self.require(symbol.buffer)
+        source, result = symbol.buffer, self.new(symbol.shape, symbol.dtype).buffer
+        offsets = ", ".join(["0"] * (len(source.shape) - 1) + [str(symbol.columns.start)])
+        sizes, strides = ", ".join(map(str, result.shape)), ", ".join("1" * len(source.shape))
+        self.lines.append(
+            f"{result.name} = tensor.extract_slice {source.name}[{offsets}] [{sizes}] [{strides}] "
+            f": {source.type} to {result.type}"
+        )
+        return Symbol(self, result)
+
+    def transfer(self, x: Symbol, device: int, name: str | None = None) -> Symbol:
+        self.flush()
+        self.require(x.buffer)
+        source, copy = x.buffer, x.with_name(name or self.new_name())
+        self._buffers.append(copy.buffer)  # each rank receives about as much as it sends
+        self.lines.append(
+            f"{copy.buffer.name} = flow.tensor.transfer {source.name} : {source.type}{source.dims} "
+            f"to {self.library.affinity(device)}"
+        )
+        return copy
+
+    def flush(self) -> None:
+        dispatch, self.open_dispatch = self.open_dispatch, None
+        if dispatch is not None:
+            dispatch.close()
+
+
+def decoded(tensor: InferenceTensor) -> Plane:
+    return Plane(tensor.shape, torch.float32, tensor.dequantize)

@@ -1,0 +1,1 @@
+"""What takes an op's place at export, by backend."""

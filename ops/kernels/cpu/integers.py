@@ -1,0 +1,146 @@
+"""Products of integer weights with int8 inputs, on x86's dot-product instructions.
+
+Other processors take the float path, which every layout has.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from sharktank_like.ops.emit.mlir import Size, Value, Variable
+from sharktank_like.ops.emit.tracing import Symbol
+from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder
+from sharktank_like.ops.kernels.cpu.dispatch import Dispatch, per_row
+from sharktank_like.ops.kernels.cpu.memory import Memory
+from sharktank_like.ops.kernels.cpu.packed import RUN, PackedPanels, as_grouped
+from sharktank_like.ops.kernels.cpu.panels import QUAD, Strip
+from sharktank_like.ops.kernels.cpu.rounding import scale_of_row
+from sharktank_like.ops.kernels.cpu.x86 import intrinsic
+from sharktank_like.ops.kernels.shared.elements import nearest_code
+from sharktank_like.ops.kernels.shared.formulas import scale_from_amax
+from sharktank_like.ops.registry import Target
+from sharktank_like.types.quantizers import Quantizer, RunQuantizer
+from sharktank_like.types.tensors import InferenceTensor
+
+_NIBBLE, _LARGEST_INPUT, _LARGEST_INT16 = 4, 127, 32767
+
+
+def has_integer_product(target: Target, weight: InferenceTensor) -> bool:
+    layout = as_grouped(weight)
+    if layout is None or layout.has_index or weight.dtype.is_floating_point:
+        return False
+    return "avx2" in target.features
+
+
+class IntegerArithmetic(Arithmetic):
+    """A step is a unit. Its fields are its quads, part after part, then its scale and offset."""
+
+    most_rows = 4
+
+    def __init__(self, panels: PackedPanels, quantizer: Quantizer, amax: Symbol | None) -> None:
+        self.panels: PackedPanels = panels
+        self._quantizer, self._amax = quantizer, amax
+        self._has_vnni = "avx512vnni" in panels.codes.trace.target.features
+        self._quads = panels.unit // QUAD
+        # AVX2 sums pairs of products in 16 bits, which whole bytes would overflow.
+        self._parts = 2 if panels.layout.bits == 8 and not self._has_vnni else 1
+        self.columns_per_step, self.fields_per_step = panels.unit, self._parts * self._quads + 2
+
+    def take_input(self, order: InputOrder) -> None:
+        """As quads of codes, and for each unit its scale and that times the sum of its codes."""
+        x, unit, quantizer = order.x, self.columns_per_step, self._quantizer
+        self._codes, self._factors = (
+            order.new(torch.int32, QUAD),
+            order.new(torch.float32, unit // 2),
+        )
+        with per_row(x.trace, "to_int8", x) as (code, row):
+            source, per_run = code.read(x).row(row), isinstance(quantizer, RunQuantizer)
+            row_scale = None if per_run else scale_of_row(code, x, row, quantizer, self._amax)
+            for run in code.range(0, x.width, RUN):
+                largest = source.load(run, RUN).magnitude_bits().reduce("maxsi").view("f32")
+                scale = scale_from_amax(largest, torch.int8) if row_scale is None else row_scale
+                for k in (run + first for first in range(0, RUN, unit)):
+                    codes = nearest_code(source.load(k, unit) / scale, torch.int8)
+                    place = order.origin(code, row, run) + k
+                    quads = codes.to("i32").to("i8").view("i32")
+                    code.write(self._codes).store_raw(place // QUAD, quads)
+                    factors = code.write(self._factors) + place // unit * 2
+                    factors.store(0, scale)
+                    factors.store(1, scale * codes.reduce("add"))
+
+    def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
+        for run, first_quad in self.panels.units(strip, start, stop):
+            k = run * RUN + first_quad * QUAD
+            yield k, functools.partial(self._field, strip, run, first_quad)
+
+    def add(
+        self,
+        code: Dispatch,
+        k: Value,
+        fields: Fields,
+        origins: Sequence[Value],
+        sums: Sequence[Variable],
+    ) -> None:
+        inputs = [code.read(self._codes) + origin // QUAD + k // QUAD for origin in origins]
+        dots = (self._dots_in_32_bits if self._has_vnni else self._dots_in_16_bits)(fields, inputs)
+        scale, offset = (fields(self.fields_per_step - back) for back in (2, 1))
+        for origin, dot, total in zip(origins, dots, sums, strict=True):
+            own = (
+                code.read(self._factors) + (origin // self.panels.unit + k // self.panels.unit) * 2
+            )
+            total.set(dot.to("f32").fma(scale * own.load(0), offset.fma(own.load(1), total)))
+
+    def _field(self, strip: Strip, run: Value, first_quad: int, number: int) -> Value:
+        part, quad = divmod(number, self._quads)
+        if part == self._parts:
+            return self.panels.factors(strip, run * RUN + first_quad * QUAD)[quad]
+        word = self.panels.quad(strip, run, first_quad + quad)
+        return word if self._parts == 1 else (word >> _NIBBLE * part) & 0x0F0F0F0F
+
+    def _dots_in_32_bits(self, fields: Fields, inputs: Sequence[Memory]) -> list[Value]:
+        dots: list[Value] = []
+        for quad in range(self._quads):
+            weights = fields(quad).view("i32")
+            dots = dots or [weights.code.constant(0, "i32", weights.lanes)] * len(inputs)
+            for row, source in enumerate(inputs):
+                operands = (
+                    weights.view("i8"),
+                    source.load_raw(quad).spread(weights.lanes).view("i8"),
+                )
+                dots[row] = intrinsic("avx512.vpdpbusd.512", "i32", dots[row], *operands)
+        return dots
+
+    def _dots_in_16_bits(self, fields: Fields, inputs: Sequence[Memory]) -> list[Value]:
+        """Adds up as many quads as 16 bits are sure to hold, and widens only their sum."""
+        largest_code = 2 ** (self.panels.layout.bits // self._parts) - 1
+        together = min(self._quads, _LARGEST_INT16 // (2 * largest_code * _LARGEST_INPUT))
+        dots: list[Value] = []
+        for part, first in itertools.product(range(self._parts), range(0, self._quads, together)):
+            pairs: list[Value] = []
+            for quad in range(first, first + together):
+                weights = fields(part * self._quads + quad).view("i32")
+                spread = (source.load_raw(quad).spread(weights.lanes) for source in inputs)
+                pairs = _added(pairs, (_byte_products(weights, x) for x in spread))
+            factor = pairs[0].code.constant(1 << _NIBBLE * part, "i16", pairs[0].lanes)
+            dots = _added(dots, (intrinsic("avx2.pmadd.wd", "i32", p, factor) for p in pairs))
+        return dots
+
+
+def _added(totals: Sequence[Value], terms: Iterable[Value]) -> list[Value]:
+    pairs = zip(totals, terms, strict=True)
+    return [_pinned(total + term) for total, term in pairs] if totals else list(terms)
+
+
+def _pinned(value: Value) -> Value:
+    """Costs nothing. Without it, LLVM does all the additions last, and spills every product."""
+    if value.lanes * int(value.element[1:]) > 256:
+        low, high = map(_pinned, value.halves())
+        return low.joined(high)
+    text = f'llvm.inline_asm has_side_effects "", "=v,0" {value} : ({value.type}) -> {value.type}'
+    return value.code.op(text, value.element, value.lanes)
+
+
+def _byte_products(unsigned: Value, signed: Value) -> Value:
+    return intrinsic("avx2.pmadd.ub.sw", "i16", unsigned.view("i8"), signed.view("i8"))

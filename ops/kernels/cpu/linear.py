@@ -1,0 +1,163 @@
+"""The kernels that read a weight matrix: products, experts' products, and the embedding."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from sharktank_like import ops
+from sharktank_like.ops.emit.tracing import DECODED_AT_EXPORT, Symbol, Trace
+from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, FloatArithmetic
+from sharktank_like.ops.kernels.cpu.dispatch import per_row
+from sharktank_like.ops.kernels.cpu.integers import IntegerArithmetic, has_integer_product
+from sharktank_like.ops.kernels.cpu.packed import PackedPanels, as_grouped
+from sharktank_like.ops.kernels.cpu.pairs import PairArithmetic, has_pair_product
+from sharktank_like.ops.kernels.cpu.panels import QUAD, DensePanels, Panels, Strip, is_dense
+from sharktank_like.ops.kernels.cpu.product import Product
+from sharktank_like.ops.kernels.cpu.rounding import whole_amax
+from sharktank_like.ops.kernels.cpu.tokenwise import convert
+from sharktank_like.ops.kernels.shared.channels import PANEL
+from sharktank_like.ops.registry import Target
+from sharktank_like.types.quantizers import Quantizer
+from sharktank_like.types.tensors import InferenceTensor
+
+_DECODE_MOST_TOKENS = 8
+_FORMS = {
+    **dict.fromkeys(["vector_decode", "int8_decode", "pairs_decode"]),
+    **dict.fromkeys(["vector_prefill", "int8_prefill", "pairs_prefill"]),
+    "decoded_to_f32": DECODED_AT_EXPORT,
+}
+
+
+def _is_decode(x: Symbol, rows_per_token: int = 1) -> bool:
+    return x.fixed_rows is not None and x.fixed_rows <= _DECODE_MOST_TOKENS * rows_per_token
+
+
+def _is_readable(weight: InferenceTensor) -> bool:
+    return is_dense(weight) or as_grouped(weight) is not None
+
+
+def _arithmetic(target: Target, weight: InferenceTensor, quantizer: Quantizer | None) -> str:
+    if quantizer is None:
+        return "vector"
+    if quantizer.dtype == torch.int8:
+        return "int8" if has_integer_product(target, weight) else "vector"
+    return "pairs" if has_pair_product(target, weight) else "vector"
+
+
+def _form(
+    target: Target,
+    x: Symbol,
+    weights: Sequence[InferenceTensor],
+    quantizer: Quantizer | None,
+    experts: Symbol | None = None,
+    **_: Any,
+) -> str:
+    arithmetic = _arithmetic(target, weights[0], quantizer)
+    phase = "decode" if _is_decode(x, experts.width if experts else 1) else "prefill"
+    return f"{arithmetic}_{phase}" if _is_readable(weights[0]) else "decoded_to_f32"
+
+
+@ops.fused_linear.kernel_forms("cpu", _form, _FORMS)
+def fused_linear(
+    trace: Trace,
+    x: Symbol,
+    weights: Sequence[InferenceTensor],
+    biases: Sequence[InferenceTensor | None],
+    quantizer: Quantizer | None,
+    amax: Symbol | None,
+    dtype: torch.dtype | None,
+) -> list[Symbol]:
+    results: list[Symbol] = []
+    for product in _products(x, weights, biases, quantizer, amax):
+        if x.fixed_rows and _is_decode(x):
+            product.decode(x.fixed_rows)
+        else:
+            product.prefill(x.count_rows())
+        results += product.panels.channels.split(convert(trace, product.output, dtype or x.dtype))
+    return results
+
+
+@ops.expert_linear.kernel_forms("cpu", _form, _FORMS)
+def expert_linear(
+    trace: Trace,
+    x: Symbol,
+    experts: Symbol,
+    weights: Sequence[InferenceTensor],
+    quantizer: Quantizer | None,
+    amax: Symbol | None,
+    dtype: torch.dtype | None,
+) -> list[Symbol]:
+    results: list[Symbol] = []
+    for product in _products(x, weights, [None] * len(weights), quantizer, amax):
+        if x.fixed_rows and _is_decode(x, experts.width):
+            product.decode_experts(x.fixed_rows, experts, weights[0].shape[0])
+        else:
+            product.prefill_experts(x.count_rows(), experts, weights[0].shape[0])
+        results += product.panels.channels.split(convert(trace, product.output, dtype or x.dtype))
+    return results
+
+
+@ops.embedding.kernel("cpu", "decoded_to_f32", priority=-1, drawback=DECODED_AT_EXPORT)
+@ops.embedding.kernel("cpu", accepts=lambda target, table, **_: _is_readable(table))
+def panel_lookup(
+    trace: Trace, tokens: Symbol, table: InferenceTensor, dtype: torch.dtype, first_token: int
+) -> Symbol:
+    """Reads the table as a product would, so that one that is tied to the head is stored once."""
+    panels = _panels(trace, [table])
+    result = trace.new((*tokens.shape, panels.depth), dtype)
+    with per_row(trace, "embedding", result) as (code, row):
+        wanted = code.read(tokens).load(row) - first_token
+        token = wanted.at_least(0).at_most(table.shape[0] - 1)
+        scale = 1 if panels.scales is None else code.read(panels.scales).load(token)
+        channel = Strip(code, token // PANEL, token % PANEL, lanes=0)
+        for k, quad in panels.quads(channel, 0, panels.depth):
+            for column in range(QUAD):
+                value = token.equals(wanted).select(quad(column) * scale, 0)
+                code.write(result).row(row).store(k + column, value)
+    return trace.compact(result.narrow(panels.lead, table.shape[1]))
+
+
+def _panels(trace: Trace, weights: Sequence[InferenceTensor]) -> Panels:
+    is_packed = not is_dense(weights[0]) and as_grouped(weights[0]) is not None
+    return PackedPanels(trace, weights) if is_packed else DensePanels(trace, weights)
+
+
+def _products(
+    x: Symbol,
+    weights: Sequence[InferenceTensor],
+    biases: Sequence[InferenceTensor | None],
+    quantizer: Quantizer | None,
+    amax: Symbol | None,
+) -> Iterator[Product]:
+    """One for all the weights, unless each has a column index of its own."""
+    trace, layout = x.trace, as_grouped(weights[0])
+    kind = _arithmetic(trace.target, weights[0], quantizer)
+    if quantizer is not None and kind == "vector":
+        x = trace.apply(ops.quantize, x, quantizer, amax)
+    together = 1 if layout and layout.has_index else len(weights)
+    for part in (slice(first, first + together) for first in range(0, len(weights), together)):
+        panels = _panels(trace, weights[part])
+        arithmetic: Arithmetic = FloatArithmetic(panels)
+        if kind == "int8" and quantizer and isinstance(panels, PackedPanels):
+            arithmetic = IntegerArithmetic(panels, quantizer, whole_amax(x, quantizer, amax))
+        elif kind == "pairs" and quantizer:
+            arithmetic = PairArithmetic(panels, quantizer, whole_amax(x, quantizer, amax))
+        output = trace.new((*x.shape[:-1], panels.channels.count), torch.float32)
+        yield Product(
+            arithmetic, _padded(x, panels), panels.channels.biases(trace, biases[part]), output
+        )
+
+
+def _padded(x: Symbol, panels: Panels) -> Symbol:
+    """With zeros where the panels have padding."""
+    if x.width == panels.depth:
+        return x
+    result = x.trace.new((*x.shape[:-1], panels.depth), torch.float32)
+    with per_row(x.trace, "pad", x) as (code, row):
+        source, output = code.read(x).row(row), code.write(result).row(row)
+        for column, lanes in code.chunks(panels.depth, code.lanes):
+            output.store(column, code.constant(0, "f32", lanes))
+        for column, lanes in code.chunks(x.width, code.lanes):
+            output.store(column + panels.lead, source.load(column, lanes))
+    return result

@@ -1,0 +1,63 @@
+"""Loads and stores that convert between a tensor's stored type and f32."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from sharktank_like.ops.emit.mlir import Code, Size, Value, type_of
+from sharktank_like.ops.kernels.shared.elements import narrow, stored_type, widen
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A pointer into a binding or the stack. Indices count elements; 0 lanes means a scalar."""
+
+    code: Code
+    name: str
+    type: str
+    dtype: torch.dtype
+    row_stride: Size = 0
+    offset: Size = 0
+
+    def __add__(self, elements: Size) -> "Memory":
+        return replace(self, offset=self.offset + elements)
+
+    def row(self, row: Size) -> "Memory":
+        return self + row * self.row_stride
+
+    def load(self, index: Size = 0, lanes: int = 0) -> Value:
+        """Floats and codes come back as f32, and int64 as an index."""
+        return widen(self.load_raw(index, lanes), self.dtype)
+
+    def store(self, index: Size, value: Value) -> None:
+        self.store_raw(index, narrow(value, self.dtype))
+
+    def scatter(self, index: Size, stride: int, value: Value) -> None:
+        raw = narrow(value, self.dtype)
+        for lane in range(raw.lanes):
+            text = f"vector.extract {raw}[{lane}] : {raw.element} from {raw.type}"
+            self.store_raw(index + lane * stride, self.code.op(text, raw.element))
+
+    def load_raw(self, index: Size = 0, lanes: int = 0) -> Value:
+        element = stored_type(self.dtype)
+        if lanes:
+            text = f"vector.load {self._place(index)} : {self.type}, {type_of(element, lanes)}"
+            return self.code.op(text, element, lanes)
+        return self.code.op(f"memref.load {self._place(index)} : {self.type}", element)
+
+    def store_raw(self, index: Size, value: Value) -> None:
+        operands = f"{value}, {self._place(index)} : {self.type}"
+        text = (
+            f"vector.store {operands}, {value.type}" if value.lanes else f"memref.store {operands}"
+        )
+        self.code.lines.append(text)
+
+    def prefetch(self, index: Size) -> None:
+        """Into the L2 cache, which can wait for more lines at once than L1."""
+        place = self._place(index)
+        self.code.lines.append(f"memref.prefetch {place}, read, locality<2>, data : {self.type}")
+
+    def _place(self, index: Size) -> str:
+        return f"{self.name}[{self.code.index(self.offset + index)}]"

@@ -1,0 +1,170 @@
+"""Panels of codes that have their scales in groups, or fewer than 8 bits.
+
+Each run of 32 columns takes `bits` 32-bit words per channel. A word's four bytes belong to four
+neighbouring columns, a *quad*, which is what integer dot products take. With 4 bits:
+
+    word 0:  byte 0 = [k4|k0]  byte 1 = [k5|k1]  byte 2 = [k6|k2]  byte 3 = [k7|k3]
+
+so one shift and one mask give a quad. A width that does not divide 8 is cut into slices that do,
+such as 4 + 2 for 6 bits, each with words of its own. Each of a run's words goes to another
+stream. Scales and the like keep their stored types, in one stream each.
+"""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.nn import functional
+
+from sharktank_like.ops.emit.mlir import Size, Value
+from sharktank_like.ops.emit.tracing import Symbol, Trace
+from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Quad, Strip, as_panels, rows_of
+from sharktank_like.ops.kernels.shared.channels import PANEL, Channels, round_up
+from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, widen
+from sharktank_like.ops.kernels.shared.formulas import group_factors
+from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
+from sharktank_like.types.planar import PlanarQuantizedTensor
+from sharktank_like.types.planes import Plane
+from sharktank_like.types.quantizers import CODE_TYPES
+from sharktank_like.types.tensors import InferenceTensor
+
+RUN = 32
+SMALLEST_GROUP = 16
+
+_EACH_BYTE = 0x01010101
+
+
+def as_grouped(weight: InferenceTensor) -> GroupedLayout | None:
+    """The layout that these panels would store the weight in, if they can."""
+    layout = getattr(weight, "layout", None)
+    if isinstance(layout, ScaledLayout) and weight.dtype in CODE_TYPES:
+        layout = GroupedLayout(8, layout.block[-1], center=128 if weight.dtype == torch.int8 else 0)
+    fits = isinstance(layout, GroupedLayout) and (
+        layout.has_index or layout.group % SMALLEST_GROUP == 0
+    )
+    return layout if fits else None
+
+
+class PackedPanels(Panels):
+    def __init__(self, trace: Trace, weights: Sequence[InferenceTensor]) -> None:
+        first, layout = weights[0], as_grouped(weights[0])
+        assert isinstance(first, PlanarQuantizedTensor) and layout is not None
+        self.layout, self.channels, self._like = layout, Channels.of(weights), first
+        self.lead = first.origin[-1] % RUN  # so that runs begin where groups do
+        self.depth = round_up(self.lead + first.shape[-1], RUN)
+        self.unit = SMALLEST_GROUP if layout.group % RUN else RUN
+        """How many columns in a row are sure to share their factors."""
+        self.codes = trace.parameter("packed", self._pack_codes, *weights)
+        self._shares_a_byte = layout.has_offset and layout.factor_bits <= 4
+        keys = [
+            key
+            for key in first.planes
+            if key != "codes" and not (key == "offset" and self._shares_a_byte)
+        ]
+        self._planes = {key: self._parameter(trace, key, weights) for key in keys}
+
+    def quads(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Quad]]:
+        def decode(k: Value, word: Value, shared: tuple[Value, Value] | None, byte: int) -> Value:
+            scale, offset = shared or self.factors(strip, k + byte)
+            return self._as_float(word >> 8 * byte).fma(scale, offset)
+
+        for run, first_quad in self.units(strip, start, stop):
+            first = run * RUN + first_quad * QUAD
+            shared = None if self.layout.has_index else self.factors(strip, first)
+            for quad in strip.code.range(first_quad, first_quad + self.unit // QUAD):
+                k = run * RUN + quad * QUAD
+                yield k, functools.partial(decode, k, self.quad(strip, run, quad), shared)
+
+    def units(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, int]]:
+        """Loops over the units, each as its run and its first quad in that."""
+        for run in strip.code.range(start // RUN, stop // RUN):
+            strip.prefetch_after(self.codes, run)
+            for first_quad in range(0, RUN // QUAD, self.unit // QUAD):
+                yield run, first_quad
+
+    def quad(self, strip: Strip, run: Value, quad: Size) -> Value:
+        """Per channel, a word of four unsigned codes."""
+        parts = []
+        for lowest, size in _slices(self.layout.bits):
+            stream = strip.start(self.codes, lowest + quad // (8 // size))
+            word = stream.load_raw(run * PANEL, strip.lanes)
+            if size < 8:
+                shift = quad % (8 // size) * size
+                word = word >> (shift if isinstance(shift, int) else shift.to("i32"))
+                word = word & (2**size - 1) * _EACH_BYTE
+            parts.append(word << lowest)
+        return functools.reduce(operator.or_, parts)
+
+    def factors(self, strip: Strip, k: Value) -> tuple[Value, Value]:
+        """The scale and the offset at a column."""
+        column = (k - self.lead).at_least(0).at_most(self._like.shape[-1] - 1)
+
+        def plane(key: str) -> Value:
+            stored = self._planes["scale" if key == "offset" and self._shares_a_byte else key]
+            place = self._group(strip, key, column).at_most(rows_of(stored) - 1) * PANEL
+            if self._shares_a_byte and key in ("scale", "offset"):
+                byte = strip.start(stored).load_raw(place, strip.lanes).to("i32", signed=False)
+                return (byte & 15 if key == "scale" else byte >> 4).to("f32")
+            return strip.start(stored).load(place, strip.lanes)
+
+        scale, offset = group_factors(self.layout, plane)
+        return scale * SHRINKAGE.get(self._like.dtype, 1), offset
+
+    def _group(self, strip: Strip, key: str, column: Value) -> Value:
+        spec = self.layout.planes()[key]
+        if spec.indexed_by:
+            expert = strip.panel // (self.channels.count // PANEL)
+            index = strip.code.read(self._planes[spec.indexed_by]).row(expert)
+            return index.load_raw(column).to("index").at_least(0)
+        block = spec.block[-1]
+        return column * 0 if block == WHOLE else (column + self._like.origin[-1] % block) // block
+
+    def _as_float(self, word: Value) -> Value:
+        """The code in each word's lowest byte."""
+        if self._like.dtype.is_floating_point:
+            return widen(word.to("i8"), self._like.dtype)
+        return (word & 0xFF).to("f32")
+
+    def _pack_codes(self, *weights: InferenceTensor) -> Plane:
+        def words(weight: PlanarQuantizedTensor) -> torch.Tensor:
+            codes = weight.unpacked_plane("codes").view(torch.uint8)
+            codes = codes ^ 0x80 if weight.dtype == torch.int8 else codes
+            codes = functional.pad(codes, (self.lead, self.depth - self.lead - codes.shape[-1]))
+            quads, parts = codes.contiguous().view(torch.int32).unflatten(-1, (-1, RUN // QUAD)), []
+            for lowest, size in _slices(self.layout.bits):
+                fields = quads if size == 8 else (quads >> lowest) & (2**size - 1) * _EACH_BYTE
+                fields = fields.unflatten(-1, (size, 8 // size)).unbind(-1)
+                parts.append(
+                    functools.reduce(operator.or_, (f << size * n for n, f in enumerate(fields)))
+                )
+            return torch.cat(parts, -1).flatten(-2)
+
+        bits = self.layout.bits
+        return as_panels(self.channels, weights, words, self.depth // RUN * bits, torch.int32, bits)
+
+    def _parameter(self, trace: Trace, key: str, weights: Sequence[InferenceTensor]) -> Symbol:
+        if key == "group_index":
+            return trace.parameter(
+                key, lambda w: w.planes[key].map(torch.Tensor.int, dtype=torch.int32), *weights
+            )
+
+        def per_channel(weight: PlanarQuantizedTensor) -> torch.Tensor:
+            values = weight.rows_of_plane(key)
+            shared = key == "scale" and self._shares_a_byte
+            return values | weight.rows_of_plane("offset") << 4 if shared else values
+
+        def pack(*tensors: InferenceTensor) -> Plane:
+            width, dtype = self._like.plane_width(key), self._like.planes[key].dtype
+            return as_panels(self.channels, tensors, per_channel, width, dtype)
+
+        return trace.parameter(f"packed.{key}", pack, *weights)
+
+
+def _slices(bits: int) -> Iterator[tuple[int, int]]:
+    """The lowest bit and the size of each slice. Its first word has that number too."""
+    lowest = 0
+    for size in (8, 4, 2, 1):
+        if bits & size:
+            yield lowest, size
+            lowest += size

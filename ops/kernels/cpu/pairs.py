@@ -1,0 +1,109 @@
+"""Products of fp8 weights with fp8 inputs, on x86's instruction for pairs of bfloat16.
+
+Every fp8 code is a bfloat16 exactly, and the instruction sums in f32. So it loses nothing against
+the float path, which other processors take, and does twice the work in a cycle.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from sharktank_like.ops.emit.mlir import Size, Value, Variable
+from sharktank_like.ops.emit.tracing import Symbol
+from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder
+from sharktank_like.ops.kernels.cpu.dispatch import Dispatch, per_row, register_tile
+from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Strip, is_dense
+from sharktank_like.ops.kernels.cpu.rounding import scale_of_row
+from sharktank_like.ops.kernels.cpu.x86 import intrinsic
+from sharktank_like.ops.kernels.shared.channels import PANEL
+from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, nearest_code
+from sharktank_like.ops.registry import Target
+from sharktank_like.types.quantizers import Quantizer
+from sharktank_like.types.tensors import InferenceTensor
+
+# Only AMD has the last, and the gain was measured there.
+_FEATURES = ("avx512bf16", "avx512vbmi", "sse4a")
+_REGISTER_LANES = 16
+_SIGN = 0x80
+
+
+def has_pair_product(target: Target, weight: InferenceTensor) -> bool:
+    is_fp8 = is_dense(weight) and weight.dtype.itemsize == 1
+    return is_fp8 and all(feature in target.features for feature in _FEATURES)
+
+
+class PairArithmetic(Arithmetic):
+    """A field holds two neighbouring columns, the first in its low half."""
+
+    columns_per_step, fields_per_step = QUAD, QUAD // 2
+
+    def __init__(self, panels: Panels, quantizer: Quantizer, amax: Symbol | None) -> None:
+        self.panels, self._quantizer, self._amax = panels, quantizer, amax
+        _, self.most_rows = register_tile(panels.codes.trace.target)
+
+    def take_input(self, order: InputOrder) -> None:
+        """As pairs of codes, and each row's scale."""
+        x, self._pairs = order.x, order.new(torch.int32, 2)
+        self._scales = x.trace.new((*x.shape[:-1], 1), torch.float32)
+        with per_row(x.trace, "to_pairs", x) as (code, row):
+            scale = scale_of_row(code, x, row, self._quantizer, self._amax)
+            code.write(self._scales).store(row, scale)
+            for k, lanes in code.chunks(x.width, PANEL):
+                values = code.read(x).row(row).load(k, lanes)
+                codes = nearest_code(values / scale, self._quantizer.dtype)
+                pairs = (codes.view("i32") >> 16).to("i16").view("i32")
+                code.write(self._pairs).store_raw((order.origin(code, row, k) + k) // 2, pairs)
+
+    def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
+        for k, _ in self.panels.quads(strip, start, stop):
+            yield k, functools.partial(_pair, strip, self.panels.codes, k // QUAD)
+
+    def add(
+        self,
+        code: Dispatch,
+        k: Value,
+        fields: Fields,
+        origins: Sequence[Value],
+        sums: Sequence[Variable],
+    ) -> None:
+        for number in range(self.fields_per_step):
+            weights = fields(number).view("i32")
+            for origin, total in zip(origins, sums, strict=True):
+                inputs = code.read(self._pairs).load_raw(origin // 2 + k // 2 + number)
+                total.set(_add_products(total, weights, inputs.spread(_REGISTER_LANES)))
+
+    def result(self, code: Dispatch, row: Size, total: Value) -> Value:
+        return total * code.read(self._scales).load(row)
+
+
+def _pair(strip: Strip, stored: Symbol, row: Value, number: int) -> Value:
+    """Looks up each byte of a bfloat16 by the code's magnitude, and then puts them in order."""
+    first, second = (
+        strip.start(stored, 2 * number + n).load_raw(row * PANEL, PANEL) for n in (0, 1)
+    )
+    codes = first.joined(second)
+    magnitudes = torch.arange(_SIGN, dtype=torch.uint8).view(stored.dtype).float()
+    widened = (magnitudes / SHRINKAGE.get(stored.dtype, 1)).bfloat16()
+    low, high = (
+        _look_up(table, codes) for table in widened.view(torch.int8).view(-1, 2).T.tolist()
+    )
+    order = [lane + PANEL * part for lane in range(PANEL) for part in (0, 2, 1, 3)]
+    return low.shuffled(high | (codes & -_SIGN), order).view("i32")
+
+
+def _look_up(table: Sequence[int], codes: Value) -> Value:
+    """The instruction reads 7 bits of each code, and takes its table in two registers."""
+    first, second = codes.code.vector(table, "i8").halves()
+    return intrinsic("avx512.vpermi2var.qi.512", "i8", first, codes, second)
+
+
+def _add_products(total: Value, weights: Value, inputs: Value) -> Value:
+    """In assembly, since LLVM's intrinsic takes bfloat16, a type that IREE rewrites."""
+    if total.lanes > _REGISTER_LANES:
+        halves = zip(total.halves(), weights.halves(), strict=True)
+        low, high = (_add_products(*half, inputs) for half in halves)
+        return low.joined(high)
+    call = f'llvm.inline_asm "vdpbf16ps $3, $2, $0", "=v,0,v,v" {total}, {weights}, {inputs}'
+    types = f"({total.type}, {weights.type}, {inputs.type}) -> {total.type}"
+    return total.code.op(f"{call} : {types}", total.element, total.lanes)

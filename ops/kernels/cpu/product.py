@@ -1,0 +1,175 @@
+"""A matrix product over panels, and the ways to share it out between workgroups.
+
+Every output is summed in the order of k, whatever the number of rows. A token's result therefore
+does not depend, even in its last bit, on the batch size or on whether it is prefilled or decoded.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from sharktank_like.ops.emit.mlir import Size, Value
+from sharktank_like.ops.emit.tracing import Symbol
+from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder
+from sharktank_like.ops.kernels.cpu.dispatch import Dispatch, per_workgroup
+from sharktank_like.ops.kernels.cpu.memory import Memory
+from sharktank_like.ops.kernels.cpu.panels import Strip, rows_of
+from sharktank_like.ops.kernels.shared.channels import PANEL, round_up
+
+_DECODE_BYTES_PER_WORKGROUP = 65536
+_MOST_STREAMED_ROWS = 2
+# These three share the 32 KiB of stack that IREE allows, whatever the matrix's size.
+_ROWS_PER_WORKGROUP = 64
+_DECODED_BYTES = 20480
+_ROWS_PER_EXPERT_SCAN = 512
+
+RowOf = Callable[[Value], Value]
+
+
+class Product:
+    def __init__(
+        self, arithmetic: Arithmetic, x: Symbol, biases: Symbol | None, output: Symbol
+    ) -> None:
+        self.arithmetic, self.panels = arithmetic, arithmetic.panels
+        self.x, self.biases, self.output = x, biases, output
+        self.trace, self.panel_count = output.trace, output.width // PANEL
+        runs = self.panel_count * self.panels.panel_bytes // _DECODE_BYTES_PER_WORKGROUP
+        self.run_count = min(self.panel_count, max(2, 1 << runs.bit_length()))
+        """A power of two, which the usual numbers of cores divide."""
+        self.block = round_up(_ROWS_PER_WORKGROUP, arithmetic.most_rows)
+
+    def decode(self, rows: int) -> None:
+        """Few rows: memory is the limit, so each workgroup reads a run of panels once."""
+        tiled = rows > _MOST_STREAMED_ROWS
+        order = self._take_input(tiled=tiled)
+        with per_workgroup(self.trace, "linear_decode", self.run_count) as code:
+            for panel in self._panels_of_run(code, code.workgroup):
+                if tiled:
+                    self._in_tiles(code, order, panel, rows, lambda number: number)
+                else:
+                    self._stream(code, order, panel, range(rows))
+
+    def prefill(self, rows: Size) -> None:
+        """Many rows: arithmetic is the limit. A workgroup takes one panel and a block of rows."""
+        order = self._take_input(tiled=True)
+        workgroups = (rows + (self.block - 1)) // self.block * self.panel_count
+        with per_workgroup(self.trace, "linear_prefill", workgroups) as code:
+            start = code.workgroup // self.panel_count * self.block
+            count = (code.size(rows) - start).at_most(self.block)
+            self._in_tiles(code, order, code.workgroup % self.panel_count, count, start.__add__)
+
+    def decode_experts(self, rows: int, experts: Symbol, expert_count: int) -> None:
+        """Each row streams its own expert, and no other is read."""
+        order = self._take_input(tiled=False)
+        with per_workgroup(self.trace, "experts_decode", rows * self.run_count) as code:
+            row = code.workgroup // self.run_count
+            expert = code.read(experts).load(row).at_least(0).at_most(expert_count - 1)
+            for panel in self._panels_of_run(code, code.workgroup % self.run_count):
+                self._stream(code, order, expert * self.panel_count + panel, [row])
+
+    def prefill_experts(self, rows: Size, experts: Symbol, expert_count: int) -> None:
+        """A workgroup takes one panel of one expert, and first lists the rows that chose it."""
+        order = self._take_input(tiled=True)
+        scan, per_scan = _ROWS_PER_EXPERT_SCAN, expert_count * self.panel_count
+        workgroups = (rows + (scan - 1)) // scan * per_scan
+        with per_workgroup(self.trace, "experts_prefill", workgroups) as code:
+            panel, start = code.workgroup % per_scan, code.workgroup // per_scan * scan
+            chosen, found = code.stack(scan, 1, torch.int32), code.variable(code.index(0))
+            for row in code.range(start, (start + scan).at_most(code.size(rows))):
+                chosen.store(found, row)
+                is_ours = code.read(experts).load(row).equals(panel // self.panel_count)
+                found.set(is_ours.select(found + 1, found))
+            for first in code.range(0, found, self.block):
+                count, listed = (found - first).at_most(self.block), chosen + first
+                self._in_tiles(code, order, panel, count, _looking_up(listed))
+
+    def _take_input(self, *, tiled: bool) -> InputOrder:
+        arithmetic, whole = self.arithmetic, round_up(self.panels.depth, PANEL)
+        steps = _DECODED_BYTES // (arithmetic.fields_per_step * PANEL * torch.float32.itemsize)
+        slab = steps * arithmetic.columns_per_step // PANEL * PANEL
+        order = InputOrder(self.x, min(slab, whole) if tiled else whole)
+        arithmetic.take_input(order)
+        return order
+
+    def _panels_of_run(self, code: Dispatch, run: Value) -> Iterator[Value]:
+        return code.range(*(n * self.panel_count // self.run_count for n in (run, run + 1)))
+
+    def _stream(
+        self, code: Dispatch, order: InputOrder, panel: Value, rows: Sequence[Size]
+    ) -> None:
+        """Uses each weight as it is decoded, with all the sums in registers."""
+        sums = [code.variable(code.constant(0, "f32", PANEL)) for _ in rows]
+        for k, fields in self.arithmetic.steps(Strip(code, panel, 0, PANEL), 0, self.panels.depth):
+            self.arithmetic.add(code, k, fields, [order.origin(code, row, 0) for row in rows], sums)
+        for row, total in zip(rows, sums, strict=True):
+            self._finish(code, panel, row, total)
+
+    def _in_tiles(
+        self, code: Dispatch, order: InputOrder, panel: Value, count: Size, row_of: RowOf
+    ) -> None:
+        """Decodes a slab of columns into the L1 cache, and passes every tile of rows over it."""
+        arithmetic, depth = self.arithmetic, self.panels.depth
+        most = self.block if isinstance(count, Value) else count
+        tiles = -(-most // arithmetic.most_rows)
+        height = -(-most // tiles)
+        slab, totals = _Slab(code, arithmetic, order.columns), code.stack(tiles * height, PANEL)
+        for number in code.range(0, (count + (height - 1)) // height * height):
+            totals.row(number).store(0, code.constant(0, "f32", PANEL))
+        for start in code.range(0, depth, slab.columns):
+            stop = (start + slab.columns).at_most(depth)
+            slab.fill(panel, start, stop)
+            for first in code.range(0, count, height):  # the last row fills up the last tile
+                rows = [row_of((first + n).at_most(count - 1)) for n in range(height)]
+                origins = [order.origin(code, row, start) for row in rows]
+                for lane in code.range(0, PANEL, code.lanes):
+                    share = first // height * (PANEL // code.lanes) + lane // code.lanes
+                    slab.prefetch(panel, stop, share, tiles * (PANEL // code.lanes))
+                    places = [totals.row(first + n) + lane for n in range(height)]
+                    sums = [code.variable(place.load(0, code.lanes)) for place in places]
+                    for k in code.range(start, stop, arithmetic.columns_per_step):
+                        arithmetic.add(code, k, slab.fields(k - start, lane), origins, sums)
+                    for place, total in zip(places, sums, strict=True):
+                        place.store(0, total)
+        for number in code.range(0, count):
+            self._finish(code, panel, row_of(number), totals.row(number).load(0, PANEL))
+
+    def _finish(self, code: Dispatch, panel: Value, row: Size, value: Value) -> None:
+        channel, value = panel % self.panel_count * PANEL, self.arithmetic.result(code, row, value)
+        if self.panels.scales is not None:
+            value *= code.read(self.panels.scales).load(panel * PANEL, PANEL)
+        if self.biases is not None:
+            value += code.read(self.biases).load(channel, PANEL)
+        code.write(self.output).row(row).store(channel, value)
+
+
+class _Slab:
+    """Some columns of a panel, decoded, on the stack: [steps][fields][32]."""
+
+    def __init__(self, code: Dispatch, arithmetic: Arithmetic, columns: int) -> None:
+        self._code, self._arithmetic, self.columns = code, arithmetic, columns
+        steps = columns // arithmetic.columns_per_step
+        self._memory = code.stack(steps, arithmetic.fields_per_step * PANEL)
+
+    def fill(self, panel: Value, start: Value, stop: Value) -> None:
+        for k, fields in self._arithmetic.steps(Strip(self._code, panel, 0, PANEL), start, stop):
+            for number in range(self._arithmetic.fields_per_step):
+                self._step(k - start).store(number * PANEL, fields(number).view("f32"))
+
+    def fields(self, column: Value, lane: Value) -> Fields:
+        step = self._step(column) + lane
+        return lambda number: step.load(number * PANEL, self._code.lanes)
+
+    def prefetch(self, panel: Value, start: Value, share: Value, shares: int) -> None:
+        """Asks for a share of the slab at `start`, so that it arrives while this one is used."""
+        panels = self._arithmetic.panels
+        columns_per_row = panels.depth // rows_of(panels.codes)
+        length = -(-self.columns // columns_per_row * PANEL // shares)
+        first = start // columns_per_row * PANEL + share * length
+        Strip(self._code, panel, 0, PANEL).prefetch(panels.codes, first, length)
+
+    def _step(self, column: Value) -> Memory:
+        return self._memory.row(column // self._arithmetic.columns_per_step)
+
+
+def _looking_up(listed: Memory) -> RowOf:
+    return lambda number: listed.load_raw(number).to("index")

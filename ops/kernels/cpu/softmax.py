@@ -1,0 +1,169 @@
+"""Attention for a tile of queries, over a stretch of keys at a time, with no score matrix.
+
+Each query keeps its largest score so far, and sums relative to that. When a larger score turns up,
+the sums are scaled down to match.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from sharktank_like.ops.emit.mlir import Operand, Value
+from sharktank_like.ops.kernels.cpu.dispatch import Dispatch
+from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
+from sharktank_like.ops.kernels.cpu.paging import Sequence, head_in_page
+from sharktank_like.ops.kernels.shared.formulas import LOWEST, exp_of_negative
+from sharktank_like.ops.paging import LayerCache
+
+_KEYS_PER_STRETCH = 128
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Which keys each query of a tile sees."""
+
+    position_of: Callable[[Value], Value]
+    window: int | None
+    chunk: int | None
+
+    def first_key(self, query: Value) -> Value:
+        position = self.position_of(query)
+        first = position * 0 if self.chunk is None else position - position % self.chunk
+        return first if self.window is None else first.at_least(position - (self.window - 1))
+
+
+class RunningSoftmax:
+    def __init__(
+        self,
+        code: Dispatch,
+        count: int,
+        cache: LayerCache,
+        sequence: Sequence,
+        kv_head: Value,
+        sight: Sight,
+    ) -> None:
+        self.code, self.count, self.cache = code, count, cache
+        self.sequence, self.kv_head, self.sight = sequence, kv_head, sight
+        self.dim, self.stride = cache.geometry.head_dim, cache.geometry.stride
+        self.lanes = code.lanes * (2 if count <= code.most_rows // 2 else 1)
+        self.run = largest_divisor(self.stride, self.lanes)
+        """How many keys are scored at once. They lie in one page."""
+        self.stretch = _KEYS_PER_STRETCH // self.run * self.run
+        self.queries, self.weighted = code.stack(count, self.dim), code.stack(count, self.dim)
+        self.weights = code.stack(count, self.stretch)
+        self.largest, self.totals, self.shrink = (code.stack(count, 1) for _ in range(3))
+        self.slopes: Memory | None = None
+
+    def begin(self, query: Value, source: Memory, scale: Operand, slope: Value | None) -> None:
+        code = self.code
+        if slope is not None:
+            self.slopes = code.stack(self.count, 1)
+            self.slopes.store(query, slope)
+        for channel, lanes in code.chunks(self.dim, code.lanes):
+            self.queries.row(query).store(channel, source.load(channel, lanes) * scale)
+            self.weighted.row(query).store(channel, code.constant(0, "f32", lanes))
+        self.totals.store(query, code.constant(0, "f32"))
+        self.largest.store(query, code.constant(LOWEST, "f32"))
+
+    def attend(self, split: Value, splits: int) -> None:
+        """Takes one of `splits` equal shares of the keys that any query of the tile sees."""
+        code, sight, length = self.code, self.sight, self.sequence.length
+        earliest = sight.first_key(code.index(0))
+        end = (sight.position_of(code.index(self.count - 1)) + 1).at_most(length)
+        end = (sight.position_of(code.index(0)) < length).select(end, earliest)
+        aligned = earliest - earliest % self.run
+        share = (end - aligned + (splits * self.run - 1)) // (splits * self.run) * self.run
+        first = aligned + split * share
+        end = (first + share).at_most(end)
+        for start in code.range(first, end, self.stretch):
+            stop = (start + self.stretch).at_most(end)
+            self._score(start, stop, end)
+            for query in code.range(0, self.count):
+                self._weigh(query, start, stop)
+            self._add_values(start, stop, earliest)
+
+    def finish(self, query: Value, output: Memory) -> None:
+        """Stores the weighted sum of values, then the largest score, then the sum of weights."""
+        for channel, lanes in self.code.chunks(self.dim, self.code.lanes):
+            output.store(channel, self.weighted.row(query).load(channel, lanes))
+        output.store(self.dim, self.largest.load(query))
+        output.store(self.dim + 1, self.totals.load(query))
+
+    def _runs(self, start: Value, stop: Value) -> Iterator[Value]:
+        return self.code.range(start, stop, self.run)
+
+    def _at(self, key: Value) -> tuple[Memory, Memory]:
+        """The keys and values from a position on."""
+        code, slot, page = self.code, key % self.stride, self.sequence.page(self.cache, key)
+        keys, values = head_in_page(
+            code, code.read(self.cache.pages), self.cache, page, self.kv_head
+        )
+        return keys + slot, values + slot * self.dim
+
+    def _score(self, start: Value, stop: Value, end: Value) -> None:
+        code, line = self.code, CACHE_LINE // self.cache.pages.dtype.itemsize
+        for first in self._runs(start, stop):
+            keys, values = self._at(first)
+            next_keys, _ = self._at((first + self.stride).at_most(end - 1) // self.run * self.run)
+            scores = [code.variable(code.constant(0, "f32", self.run)) for _ in range(self.count)]
+            for channel in code.range(0, self.dim):
+                for offset in range(0, self.run, line):  # no prefetcher can guess the next page
+                    next_keys.prefetch(channel * self.stride + offset)
+                    values.prefetch(channel * self.run + offset)
+                column = keys.load(channel * self.stride, self.run)
+                for query, score in enumerate(scores):
+                    score.set(column.fma(self.queries.row(query).load(channel), score))
+            for query, score in enumerate(scores):
+                self.weights.row(query).store(first - start, score)
+
+    def _weigh(self, query: Value, start: Value, stop: Value) -> None:
+        """Turns scores into weights. Slots that are not seen may hold anything, NaN included."""
+        code, row = self.code, self.weights.row(query)
+        own, first_seen = (
+            self.sight.position_of(query).at_most(stop - 1),
+            self.sight.first_key(query),
+        )
+        peaks = code.variable(self.largest.load(query).spread(self.run))
+        for first in self._runs(start, stop):
+            keys = code.vector(range(self.run), "i32") + first.to("i32")
+            seen, scores = keys <= own.to("i32"), row.load(first - start, self.run)
+            if self.sight.window or self.sight.chunk:
+                seen &= keys >= first_seen.to("i32")
+            if self.slopes is not None:
+                distance = keys - self.sight.position_of(query).to("i32")
+                scores = distance.to("f32").fma(self.slopes.load(query), scores)
+            scores = seen.select(scores, -math.inf)
+            row.store(first - start, scores)
+            peaks.set(peaks.at_least(scores))
+        largest, total = peaks.reduce("maxnumf"), code.variable(code.constant(0, "f32", self.run))
+        for first in self._runs(start, stop):
+            weights = exp_of_negative(row.load(first - start, self.run) - largest)
+            row.store(first - start, weights)
+            total.set(total + weights)
+        shrink = exp_of_negative(self.largest.load(query) - largest)
+        self.totals.store(query, self.totals.load(query).fma(shrink, total.reduce("add")))
+        self.largest.store(query, largest)
+        self.shrink.store(query, shrink)
+
+    def _add_values(self, start: Value, stop: Value, earliest: Value) -> None:
+        code = self.code
+        for channel, lanes in code.chunks(self.dim, self.lanes):
+            with code.scope():
+                rows = [self.weighted.row(query) + channel for query in range(self.count)]
+                sums = [
+                    code.variable(row.load(0, lanes) * self.shrink.load(query))
+                    for query, row in enumerate(rows)
+                ]
+                for first in self._runs(start, stop):
+                    values, weights = self._at(first)[1] + channel, self.weights + (first - start)
+                    written = (earliest - first).at_least(0), (stop - first).at_most(self.run)
+                    for key in code.range(*written):
+                        value = values.load(key * self.dim, lanes)
+                        for query, total in enumerate(sums):
+                            total.set(value.fma(weights.row(query).load(key), total))
+                for row, total in zip(rows, sums, strict=True):
+                    row.store(0, total)
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, limit + 1) if number % divisor == 0)

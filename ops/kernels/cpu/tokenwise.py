@@ -1,0 +1,141 @@
+"""Kernels that treat each token by itself."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from sharktank_like import ops
+from sharktank_like.ops.emit.mlir import Value
+from sharktank_like.ops.emit.tracing import Symbol, Trace
+from sharktank_like.ops.kernels.cpu.dispatch import per_row, per_workgroup
+from sharktank_like.ops.kernels.cpu.memory import Memory
+from sharktank_like.ops.kernels.cpu.paging import Sequence
+from sharktank_like.ops.kernels.shared.formulas import ACTIVATIONS
+from sharktank_like.ops.paging import Batch
+from sharktank_like.ops.tokenwise import Activation
+from sharktank_like.types.tensors import InferenceTensor
+
+
+def elementwise(
+    trace: Trace, name: str, function: Callable[..., Value], dtype: torch.dtype, *inputs: Symbol
+) -> Symbol:
+    result = trace.new(inputs[0].shape, dtype)
+    with per_row(trace, name, result) as (code, row):
+        sources = [code.read(tensor).row(row) for tensor in inputs]
+        output = code.write(result).row(row)
+        for column, lanes in code.chunks(result.width, code.lanes):
+            output.store(column, function(*(source.load(column, lanes) for source in sources)))
+    return result
+
+
+@ops.convert.kernel("cpu")
+def convert(trace: Trace, x: Symbol, dtype: torch.dtype) -> Symbol:
+    return x if x.dtype == dtype else elementwise(trace, "convert", lambda v: v, dtype, x)
+
+
+@ops.add.kernel("cpu")
+def add(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
+    return elementwise(trace, "add", lambda a, b: a + b, x.dtype, x, y)
+
+
+@ops.maximum.kernel("cpu")
+def maximum(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
+    return elementwise(trace, "maximum", Value.at_least, x.dtype, x, y)
+
+
+@ops.concatenate.kernel("cpu")
+def concatenate(trace: Trace, x: Symbol, others: list[Symbol]) -> Symbol:
+    result = trace.new((*x.shape[:-1], sum(part.width for part in (x, *others))), x.dtype)
+    with per_row(trace, "concatenate", x) as (code, row):
+        output = code.write(result).row(row)
+        for part in (x, *others):
+            for column, lanes in code.chunks(part.width, code.lanes):
+                output.store_raw(column, code.read(part).row(row).load_raw(column, lanes))
+            output += part.width
+    return result
+
+
+@ops.activate.kernel("cpu")
+def activate(trace: Trace, x: Symbol, up: Symbol | None, activation: Activation) -> Symbol:
+    function = ACTIVATIONS[activation]
+    if up is None:
+        return elementwise(trace, activation, function, x.dtype, x)
+    return elementwise(trace, activation, lambda a, b: function(a) * b, x.dtype, x, up)
+
+
+@ops.scale_channels.kernel("cpu")
+def scale_channels(trace: Trace, x: Symbol, factors: InferenceTensor) -> Symbol:
+    result = trace.new(x.shape, x.dtype)
+    with per_row(trace, "scale", x) as (code, row):
+        source, output = code.read(x).row(row), code.write(result).row(row)
+        scales = code.read(trace.f32_parameter(factors))
+        for column, lanes in code.chunks(x.width, code.lanes):
+            output.store(column, source.load(column, lanes) * scales.load(column, lanes))
+    return result
+
+
+@ops.norm.kernel("cpu")
+def norm(
+    trace: Trace,
+    x: Symbol,
+    weight: InferenceTensor,
+    bias: InferenceTensor | None,
+    epsilon: float,
+    centred: bool,
+) -> Symbol:
+    result, (size,) = trace.new(x.shape, x.dtype), weight.shape
+    with per_row(trace, "norm", x) as (code, row):
+
+        def normalize(source: Memory, output: Memory) -> None:
+            mean = code.sum_of(source, size, lambda v: v) / size if centred else 0
+            squares = code.sum_of(source, size, lambda v: (v - mean) * (v - mean))
+            factor = 1 / (squares / size + epsilon).math("sqrt")
+            for column, lanes in code.chunks(size, code.lanes):
+                y = (source.load(column, lanes) - mean) * factor
+                y *= code.read(trace.f32_parameter(weight)).load(column, lanes)
+                if bias is not None:
+                    y += code.read(trace.f32_parameter(bias)).load(column, lanes)
+                output.store(column, y)
+
+        for run in code.range(0, x.width, size):
+            normalize(code.read(x).row(row) + run, code.write(result).row(row) + run)
+    return result
+
+
+@ops.last_token.kernel("cpu")
+def last_token(trace: Trace, x: Symbol, batch: Batch) -> Symbol:
+    if x.shape[1] == 1:
+        return x
+    result = trace.new((x.shape[0], 1, x.width), x.dtype)
+    with per_workgroup(trace, "last_token", x.shape[0]) as code:
+        sequence, length = Sequence(code, batch, code.workgroup), code.size(x.shape[1])
+        last = (sequence.length - sequence.start - 1).at_least(0).at_most(length - 1)
+        source = code.read(x).row(code.workgroup * length + last)
+        output = code.write(result).row(code.workgroup)
+        for column, lanes in code.chunks(x.width, code.lanes):
+            output.store_raw(column, source.load_raw(column, lanes))
+    return result
+
+
+@ops.top_k.kernel("cpu")
+def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
+    """Keeps a sorted list, into which few values ever have to be inserted."""
+    results = trace.new((*x.shape[:-1], k), x.dtype), trace.new((*x.shape[:-1], k), torch.int64)
+    with per_row(trace, "top_k", x) as (code, row):
+        source = code.read(x).row(row)
+        values, indices = (code.write(result).row(row) for result in results)
+        for place in code.range(0, k):
+            values.store(place, code.constant(-math.inf, "f32"))
+            indices.store(place, code.index(0))
+        for column in code.range(0, x.width):
+            value = source.load(column)
+            with code.when(value > values.load(k - 1)):
+                for step in code.range(0, k):  # from the end, move smaller values down by one
+                    place = k - 1 - step
+                    above = (place - 1).at_least(0)
+                    shift = (place > 0) & (value > values.load(above))
+                    with code.when(value > values.load(place)):
+                        indices.store(place, shift.select(indices.load(above), column))
+                        values.store(place, shift.select(values.load(above), value))
+    return results

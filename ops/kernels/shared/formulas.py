@@ -1,0 +1,76 @@
+"""Arithmetic that the kernels of every backend share."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from sharktank_like.ops.emit.mlir import Value
+from sharktank_like.ops.tokenwise import Activation
+from sharktank_like.types.dtypes import largest_code
+from sharktank_like.types.layouts import GroupedLayout
+from sharktank_like.types.quantizers import SMALLEST_SCALE, DynamicScaledQuantizer
+
+LOWEST = float(np.finfo(np.float32).min)
+
+_TURN_HIGH = float(np.float32(math.tau))
+_TURN_LOW = math.tau - _TURN_HIGH
+_ROUNDING_SHIFT = 1.5 * 2**23  # adding this leaves the nearest integer in an f32's lowest bits
+_EXP2_SERIES = [math.log(2) ** n / math.factorial(n) for n in range(7)]
+
+
+def exp_of_negative(x: Value) -> Value:
+    """For x <= 0, to 2 parts in 10⁷, in half the instructions of IREE's general `exp`."""
+    x = (x * math.log2(math.e)).at_least(-127)  # where the second factor below is 0
+    shifted = x + _ROUNDING_SHIFT
+    fraction = x - (shifted - _ROUNDING_SHIFT)
+    power = fraction.fma(_EXP2_SERIES[-1], _EXP2_SERIES[-2])
+    for coefficient in reversed(_EXP2_SERIES[:-2]):
+        power = power.fma(fraction, coefficient)
+    return power * ((shifted.view("i32") + 127) << 23).view("f32")
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / ((x * -1).math("exp") + 1)
+
+
+def _gelu_tanh(x: Value) -> Value:
+    inner = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
+    return x * sigmoid(inner * 2)  # which is (1 + tanh(inner)) / 2
+
+
+ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
+    "silu": lambda x: x * sigmoid(x),
+    "gelu": lambda x: x * 0.5 * ((x * math.sqrt(0.5)).math("erf") + 1),
+    "gelu_tanh": _gelu_tanh,
+    "relu": lambda x: x.at_least(0),
+}
+
+
+def cos_and_sin(angles: Value) -> tuple[Value, Value]:
+    """IREE's sine is accurate only for small angles, so the whole turns are taken off first."""
+    turns = (angles / -math.tau).math("roundeven")
+    angles = turns.fma(_TURN_LOW, turns.fma(_TURN_HIGH, angles))
+    return angles.math("cos"), angles.math("sin")
+
+
+def dynamic_scale(amax: Value, quantizer: DynamicScaledQuantizer) -> Value:
+    if quantizer.amax_bound is not None:
+        amax = amax.at_most(quantizer.amax_bound)
+    return scale_from_amax(amax, quantizer.dtype)
+
+
+def scale_from_amax(amax: Value, dtype: torch.dtype) -> Value:
+    return (amax / largest_code(dtype)).at_least(SMALLEST_SCALE)
+
+
+def group_factors(layout: GroupedLayout, plane: Callable[[str], Value]) -> tuple[Value, Value]:
+    """The layout's formula as `code * scale + offset`, from a function that reads its planes."""
+
+    def factor(key: str) -> Value:
+        return plane(key) * plane(f"super_{key}") if layout.supergroup else plane(key)
+
+    scale = factor("scale")
+    offset = scale * (-layout.center - plane("zero") if layout.has_zero else -layout.center)
+    return scale, offset + factor("offset") if layout.has_offset else offset

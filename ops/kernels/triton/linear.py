@@ -1,0 +1,240 @@
+"""Matrix products, and the lookup in an embedding table."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sharktank_like import ops
+from sharktank_like.ops.emit.mlir import Size
+from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Symbol, Trace
+from sharktank_like.ops.kernels.gpu.linear import FORMS, product_form
+from sharktank_like.ops.kernels.shared.channels import is_scaled_per_channel
+from sharktank_like.ops.kernels.triton.chips import Tiles
+from sharktank_like.ops.kernels.triton.launch import (
+    begin,
+    chip_of,
+    count_tiles,
+    is_same,
+    launch,
+    strided,
+)
+from sharktank_like.ops.kernels.triton.programs import product, routing
+from sharktank_like.ops.kernels.triton.rounding import rounded
+from sharktank_like.ops.kernels.triton.tiles import (
+    TYPICAL_TOKENS,
+    matrix_tiles,
+    row_tiles,
+    streaming_tiles,
+)
+from sharktank_like.ops.kernels.triton.weights import Matrix, laid_out
+from sharktank_like.ops.registry import Target
+from sharktank_like.ops.tokenwise import Activation
+from sharktank_like.types.quantizers import Quantizer
+from sharktank_like.types.tensors import InferenceTensor
+
+_OPERANDS = ELEMENT_TYPES | dict.fromkeys((torch.float8_e4m3fn, torch.float8_e4m3fnuz), "fp8")
+_FORMS = FORMS | {
+    "matrix_indexed_groups": "these weights' columns are in no order, so each looks up its own "
+    "scale, which is slow"
+}
+_ROWS_PER_SORT_STEP = 1024
+_COLUMNS_PER_LOOKUP = 256
+
+
+@dataclass
+class Product:
+    """An open launch, which an activation or a residual may join."""
+
+    x: Symbol
+    matrix: Matrix
+    stacks: int
+    tiles: Tiles
+    arguments: dict[str, Any]
+    output: Symbol
+    epilogue: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> list[Symbol]:
+        return self.matrix.channels.split(self.output)
+
+    def activate(self, x: Symbol, up: Symbol | None, activation: Activation) -> Symbol | None:
+        """The result, if this launch can give it."""
+        operands, spans = [x] if up is None else [x, up], self.matrix.channels.spans
+        if self.epilogue or len(operands) != len(spans):
+            return None
+        if not all(map(is_same, operands, self.parts)):
+            return None
+        return self._finish({"ACTIVATION": activation, "UP_START": up and spans[1].start})
+
+    def add(self, x: Symbol, y: Symbol) -> Symbol | None:
+        own, other = (x, y) if is_same(x, self.output) else (y, x)
+        is_alike = other.columns is None and other.dtype == own.dtype
+        if self.epilogue or not is_same(own, self.output) or not is_alike or is_same(x, y):
+            return None
+        return self._finish({"residual": other}) if len(self.parts) == 1 else None
+
+    def _finish(self, epilogue: dict[str, Any]) -> Symbol:
+        y = self.x.trace.new(self.parts[0].shape, self.output.dtype)
+        self.epilogue = epilogue | {"y": y, "before": self.output}
+        return y
+
+    def close(self) -> None:
+        x, tiles, channels = self.x, self.tiles, self.matrix.channels.count
+        arguments = self.arguments | {"y": self.output} | self.epilogue
+        rows, outputs = x.count_rows(), arguments["y"].width
+        row_tiles = count_tiles(rows, tiles.m)
+        if "order" in arguments:  # each expert may leave a tile partly empty
+            row_tiles += self.stacks - 1
+        lanes = outputs * (2 if arguments.get("UP_START") else 1)
+        arguments |= {
+            "rows": rows,
+            "OUTPUTS": outputs,
+            "EXPERTS": self.stacks,
+            "CHANNELS": channels,
+            "UNIT": self.matrix.unit,
+            "BLOCK_M": tiles.m,
+            "BLOCK_N": tiles.n,
+            "BLOCK_K": tiles.k,
+        }
+        form = "gemv" if tiles.m == 1 else "linear"  # `compile` reads this name
+        size = f"{x.fixed_rows or 'L'}x{channels}x{x.width}"
+        launch(
+            x.trace,
+            f"{form}_{_OPERANDS[x.dtype]}_{size}",
+            product.product_kernel,
+            [row_tiles, count_tiles(lanes, tiles.n)],
+            tiles,
+            strided("x", x) | self.matrix.arguments | arguments,
+            outputs=["y"],
+            optional="before",
+        )
+
+
+def _form(target: Target, weights: Sequence[InferenceTensor], **arguments: Any) -> str:
+    if "group_index" in weights[0].planes:
+        return "matrix_indexed_groups"
+    return product_form(target, weights=weights, **arguments)
+
+
+@ops.fused_linear.kernel_forms("triton", _form, _FORMS)
+def matrix_product(
+    trace: Trace,
+    x: Symbol,
+    weights: Sequence[InferenceTensor],
+    biases: Sequence[InferenceTensor | None],
+    quantizer: Quantizer | None,
+    amax: Symbol | None,
+    dtype: torch.dtype | None,
+) -> list[Symbol]:
+    return _multiply(x, None, weights, biases, quantizer, amax, dtype)
+
+
+@ops.expert_linear.kernel_forms("triton", _form, _FORMS)
+def grouped_product(
+    trace: Trace,
+    x: Symbol,
+    experts: Symbol,
+    weights: Sequence[InferenceTensor],
+    quantizer: Quantizer | None,
+    amax: Symbol | None,
+    dtype: torch.dtype | None,
+) -> list[Symbol]:
+    return _multiply(x, experts, weights, [None] * len(weights), quantizer, amax, dtype)
+
+
+def _multiply(
+    x: Symbol,
+    experts: Symbol | None,
+    weights: Sequence[InferenceTensor],
+    biases: Sequence[InferenceTensor | None],
+    quantizer: Quantizer | None,
+    amax: Symbol | None,
+    dtype: torch.dtype | None,
+) -> list[Symbol]:
+    trace, operand, stacks = x.trace, x, math.prod(weights[0].shape[:-2])
+    matrices = laid_out(trace, weights, x.dtype)
+    arguments: dict[str, Any] = {}
+    if quantizer is not None:
+        in_codes = _multiplies_codes(trace, weights[0], quantizer)
+        operand, scales = rounded(x, quantizer, amax, matrices[0].dtype if in_codes else x.dtype)
+        is_halved = in_codes and operand.dtype != quantizer.dtype  # e4m3fn's bits, read as fnuz
+        arguments = {"x_scales": scales, "X_FACTOR": 2 if is_halved else 1}
+    is_streamed = x.fixed_rows is not None and x.fixed_rows <= stacks
+    if experts is not None:
+        arguments |= {"experts": experts} if is_streamed else _sorted_rows(experts, stacks)
+
+    results: list[Symbol] = []
+    for matrix in matrices:
+        spans = matrix.channels.spans
+        width = len(spans[0]) if len(spans) == 1 else matrix.channels.count
+        own = arguments | {"bias": matrix.channels.biases(trace, biases[len(results) :])}
+        output = trace.new((*x.shape[:-1], width), dtype or x.dtype)
+        tiles = _choose_tiles(operand, matrix, stacks, is_streamed)
+        results += begin(trace, Product(operand, matrix, stacks, tiles, own, output)).parts
+    return results
+
+
+def _multiplies_codes(trace: Trace, weight: InferenceTensor, quantizer: Quantizer) -> bool:
+    """Whether matrix instructions take both sides' codes as they are."""
+    native = (torch.int8, torch.float8_e4m3fn) if chip_of(trace).fp8 else (torch.int8,)
+    return is_scaled_per_channel(weight) and weight.dtype == quantizer.dtype in native
+
+
+def _choose_tiles(x: Symbol, matrix: Matrix, stacks: int, is_streamed: bool) -> Tiles:
+    chip, channels = chip_of(x.trace), matrix.channels.count
+    rows = math.prod(size if isinstance(size, int) else TYPICAL_TOKENS for size in x.shape[:-1])
+    if is_streamed:
+        return streaming_tiles(chip, rows, channels, x.width, matrix.unit)
+    is_decoded = matrix.dtype != x.dtype
+    each = -(-rows // stacks)
+    return matrix_tiles(chip, each, stacks, channels, x.width, x.dtype.itemsize, is_decoded)
+
+
+def _sorted_rows(experts: Symbol, count: int) -> dict[str, Symbol]:
+    """Sorted once, for all the products of a layer."""
+    trace = experts.trace
+    if (experts.buffer, count) not in trace.memo:
+        rows: Size = trace.product(*experts.shape)
+        order, starts = trace.new(experts.shape, torch.int32), trace.new((count + 1,), torch.int32)
+        results = trace.memo[experts.buffer, count] = {"order": order, "starts": starts}
+        sizes = {"rows": rows, "EXPERTS": count, "BLOCK_M": _ROWS_PER_SORT_STEP}
+        arguments = {"experts": experts} | results | sizes
+        launch(
+            trace,
+            "sort",
+            routing.sort_kernel,
+            [count],
+            Tiles(1, 1, 1),
+            arguments,
+            outputs=[*results],
+        )
+    return trace.memo[experts.buffer, count]
+
+
+@ops.embedding.kernel("triton")
+def lookup(
+    trace: Trace, tokens: Symbol, table: InferenceTensor, dtype: torch.dtype, first_token: int
+) -> Symbol:
+    (matrix,) = laid_out(trace, [table], dtype)
+    y = trace.new((*tokens.shape, table.shape[1]), dtype)
+    width = matrix.arguments["DEPTH"]
+    rows, tiles = (
+        y.count_rows(),
+        row_tiles(chip_of(trace), y.fixed_rows, width, _COLUMNS_PER_LOOKUP),
+    )
+    arguments = {
+        "tokens": trace.compact(tokens),
+        "y": y,
+        "rows": rows,
+        "FIRST_TOKEN": first_token,
+        "TOKENS": table.shape[0],
+        "BLOCK_M": tiles.m,
+        "BLOCK_K": tiles.k,
+    }
+    grid = [count_tiles(rows, tiles.m), count_tiles(width, tiles.k)]
+    arguments |= matrix.arguments
+    launch(trace, "embedding", product.embedding_kernel, grid, tiles, arguments, outputs=["y"])
+    return y

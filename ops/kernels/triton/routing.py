@@ -1,0 +1,58 @@
+"""Choosing the best few, and moving between a token's row and those of its choices."""
+
+import torch
+
+from sharktank_like import ops
+from sharktank_like.ops.emit.tracing import Symbol, Trace
+from sharktank_like.ops.experts import Weighting
+from sharktank_like.ops.kernels.triton.chips import Tiles
+from sharktank_like.ops.kernels.triton.launch import chip_of, launch, strided
+from sharktank_like.ops.kernels.triton.programs import elementwise, routing
+from sharktank_like.ops.kernels.triton.tiles import power_of_two, row_tiles
+from sharktank_like.ops.kernels.triton.tokenwise import each_element
+
+_COLUMNS = 4096
+
+
+@ops.top_k.kernel("triton")
+def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
+    leading, candidates = x.shape[:-1], None
+    values, indices = trace.new((*leading, k), x.dtype), trace.new((*leading, k), torch.int64)
+    while True:
+        width = (candidates or x).width
+        tiles = row_tiles(chip_of(trace), 1, width, max(_COLUMNS, power_of_two(2 * k)))
+        parts = -(-width // tiles.k)
+        results = {"values": values, "indices": indices}
+        if parts > 1:
+            results = {"survivors": trace.new((*leading, parts * k), torch.int64)}
+        shape = {"candidates": candidates, "WIDTH": width, "K": k, "BLOCK_K": tiles.k}
+        arguments, grid = strided("x", x) | shape | results, [x.count_rows(), parts]
+        launch(trace, "top_k", routing.top_k_kernel, grid, tiles, arguments, outputs=[*results])
+        if parts == 1:
+            return values, indices
+        candidates = results["survivors"]
+
+
+@ops.route.kernel("triton")
+def route(trace: Trace, logits: Symbol, k: int, weighting: Weighting) -> tuple[Symbol, Symbol]:
+    chosen, experts = trace.apply(ops.top_k, logits, k)
+    weights = trace.new(chosen.shape, torch.float32)
+    arguments = strided("logits", logits) | {"chosen": chosen, "weights": weights}
+    arguments |= {"EXPERTS": logits.width, "K": k, "WEIGHTING": weighting}
+    grid, tiles = [logits.count_rows()], Tiles(1, 1, 1, warps=1)
+    launch(trace, "route", routing.route_kernel, grid, tiles, arguments, outputs=["weights"])
+    return weights, experts
+
+
+@ops.spread.kernel("triton")
+def spread(trace: Trace, x: Symbol, k: int, weights: Symbol | None) -> Symbol:
+    y = trace.new((*x.shape[:-1], k, x.width), x.dtype)
+    arguments = strided("x", x) | {"weights": weights, "CHOICES": k}
+    return each_element("spread", elementwise.spread_kernel, y, arguments)
+
+
+@ops.mix.kernel("triton")
+def mix(trace: Trace, x: Symbol, weights: Symbol | None) -> Symbol:
+    y = trace.new((*x.shape[:-2], x.width), x.dtype)
+    arguments = strided("x", x) | {"weights": weights, "CHOICES": x.shape[-2]}
+    return each_element("mix", elementwise.mix_kernel, y, arguments)

@@ -1,0 +1,1 @@
+"""`build`: the steps in order, and what can be skipped."""

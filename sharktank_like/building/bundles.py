@@ -1,0 +1,158 @@
+"""`export` and `build`: the steps from a source to a bundle, and the bundle's safe arrival."""
+
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sharktank_like import ops
+from sharktank_like.building.origin import prepare, prepare_shapes
+from sharktank_like.building.readme import write_readme
+from sharktank_like.building.steps import Steps
+from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.folder import README, SELF_CHECK, STEPS, Bundle, digest_of
+from sharktank_like.bundle.manifest import Compilation, Origin
+from sharktank_like.bundle.publishing import our_files, publish, require_room, staged
+from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.checkpoints.sources import Source
+from sharktank_like.export.compiler import compile_bundle
+from sharktank_like.export.exporter import export_model
+from sharktank_like.export.targets import choose_target
+from sharktank_like.models.decoder import Model
+from sharktank_like.ops.kernels import triton
+from sharktank_like.ops.registry import Target
+from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.llm import Prompt
+from sharktank_like.support import records
+from sharktank_like.support.arguments import as_path, as_texts, take_options
+from sharktank_like.support.errors import InputError, ValidationError
+from sharktank_like.support.files import PathLike
+from sharktank_like.support.outputs import refuse_overwriting, unused_path
+from sharktank_like.support.reporting import notice
+from sharktank_like.types.dataset import Dataset
+from sharktank_like.validation.bundles import validate_and_record
+from sharktank_like.validation.report import Report
+from sharktank_like.validation.scenario import choose_prompt
+
+
+def build(
+    source: Source,
+    output: PathLike,
+    *,
+    prompt: Prompt | None = None,
+    compiler_flags: Sequence[str] = (),
+    **options: Any,
+) -> Report:
+    """Quantizes, exports, compiles and validates. The keywords are the command's flags.
+
+    Steps that would give what is in `output` already are skipped.
+    A bundle that fails validation raises `ValidationError`, and does not replace `output`.
+    """
+    quantization, export, placement = take_options(
+        options, QuantizeOptions, ExportOptions, Placement
+    )
+    output, flags = as_path(output, "the output"), as_texts(compiler_flags, "compiler_flags")
+    if not isinstance(source, Dataset):
+        refuse_overwriting(source, output)
+
+    with staged(output) as folder:
+        steps = Steps(folder, earlier=output)
+        model, origin = prepare(source, quantization, steps)
+        bundle = _export(steps, model, origin, export)
+        require_room(folder, output)
+        tokens = choose_prompt(bundle, prompt)
+        _compile(steps, bundle, flags)
+        report = _validate(steps, bundle, model, tokens, placement)
+        write_readme(bundle)
+        if not report.passed:
+            kept = _keep_for_study(folder, output.resolve())
+            raise ValidationError(f"validation failed, so the bundle went to {kept}", report)
+        steps.save()
+        _publish(folder, output)
+    return report
+
+
+def export(
+    source: Source,
+    output: PathLike,
+    quantization: QuantizeOptions,
+    options: ExportOptions,
+    *,
+    shapes_only: bool = False,
+) -> Bundle:
+    output = as_path(output, "the output")
+    if not isinstance(source, Dataset):
+        refuse_overwriting(source, output)
+    with staged(output) as folder:
+        steps = Steps(folder)
+        if shapes_only:
+            model, origin = prepare_shapes(source, quantization)
+        else:
+            model, origin = prepare(source, quantization, steps)
+        write_readme(_export(steps, model, origin, options))
+        steps.save()
+        return _publish(folder, output)
+
+
+def _publish(folder: Path, output: Path) -> Bundle:
+    """A bundle can do without two of its files, so the user's own of those names stay."""
+    for name in {README, SELF_CHECK} - our_files(output):
+        if (output / name).exists() and (folder / name).exists():
+            notice(f"{output / name} is not as we wrote it, so it stays, in place of ours")
+            (folder / name).unlink()
+    return publish(folder, output)
+
+
+def _export(steps: Steps, model: Model, origin: Origin, options: ExportOptions) -> Bundle:
+    def work() -> None:
+        export_model(model, origin, options, target, steps.folder)
+
+    target = choose_target(options.target, options.gpu_kernels)
+    triton_version = target.backend == "triton" and triton.installed_version()
+    inputs = origin, model.name, options, target.flags, _kernels(target), triton_version
+    steps.run("Exporting", inputs, work)
+    return Bundle(steps.folder)
+
+
+def _compile(steps: Steps, bundle: Bundle, flags: Sequence[str]) -> None:
+    def work() -> dict[str, Any]:
+        compile_bundle(bundle, flags)
+        return records.to_json(bundle.manifest.compilation)
+
+    sources = [digest_of(bundle.folder / stage.mlir) for stage in bundle.manifest.stages]
+    uses_files = any(re.search("dump|print|file|spec|library", flag) for flag in flags)
+    inputs = sources, bundle.manifest.target_flags, list(flags)
+    record = steps.run("Compiling", inputs, work, always=uses_files)
+    compilation = records.from_json(Compilation, record, STEPS)
+    bundle.update(replace(bundle.manifest, compilation=compilation))
+
+
+def _validate(
+    steps: Steps, bundle: Bundle, model: Model, tokens: list[int], placement: Placement
+) -> Report:
+    def work() -> dict[str, Any]:
+        report, self_check = validate_and_record(bundle, model, tokens, placement)
+        self_check.save(bundle)
+        return records.to_json(report)
+
+    machine = platform.node(), placement, placement.obstacle(bundle.manifest)
+    inputs = steps.key_of("Exporting"), bundle.manifest.compilation, tokens, machine
+    return records.from_json(Report, steps.run("Validating", inputs, work), STEPS)
+
+
+def _kernels(target: Target) -> list[tuple[str, str, int]]:
+    """A user may have registered others."""
+    registered = (getattr(getattr(ops, name), "kernels", ()) for name in ops.__all__)
+    own = (k for kernels in registered for k in kernels if k.backend in target.backends)
+    return sorted((k.backend, k.name, k.priority) for k in own)
+
+
+def _keep_for_study(folder: Path, output: Path) -> Path:
+    kept = output.with_name(output.name + ".failed")
+    try:
+        with staged(kept):
+            return _publish(folder, kept).folder
+    except InputError:  # somebody else's files are in the way
+        return publish(folder, unused_path(kept)).folder

@@ -1,0 +1,51 @@
+"""Gets the model to export, and the record of where it came from."""
+
+from pathlib import Path
+
+from sharktank_like.building.steps import Steps
+from sharktank_like.bundle import folder as bundle
+from sharktank_like.bundle.manifest import Origin
+from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.checkpoints.shapes import load_shapes
+from sharktank_like.checkpoints.sources import Source, load
+from sharktank_like.models.decoder import Model
+from sharktank_like.quantization.schemes import apply_scheme, with_default_scheme
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import PathLike
+from sharktank_like.types.dataset import NAME, Dataset
+
+
+def prepare(source: Source, quantization: QuantizeOptions, steps: Steps) -> tuple[Model, Origin]:
+    """Loads and quantizes. A dataset that its source cannot give again is kept in the bundle."""
+    dataset = load(source)
+    quantization, fingerprint = with_default_scheme(quantization, dataset), dataset.fingerprint()
+    if not isinstance(source, Dataset) and not quantization.needs_calibration:
+        origin = Origin(_name_of(source), fingerprint, quantization)
+        return Model.of(apply_scheme(dataset, quantization)), origin
+
+    path = steps.folder / bundle.DATASET
+
+    def quantize() -> str:
+        apply_scheme(dataset, quantization).save(path)
+        return Dataset.load(path).fingerprint()
+
+    samples = quantization.needs_calibration and bundle.digest_of(
+        Path(str(quantization.calibration))
+    )
+    inputs = fingerprint, dataset.properties.get(NAME), quantization, samples
+    kept = steps.run("Quantizing", inputs, quantize)
+    return Model.of(Dataset.load(path)), Origin(None, kept, QuantizeOptions("none"))
+
+
+def prepare_shapes(source: Source, quantization: QuantizeOptions) -> tuple[Model, Origin]:
+    if quantization.needs_calibration:
+        raise InputError("calibration needs the weights, so it cannot go with --shapes-only")
+    dataset = load_shapes(source, quantization.scheme)
+    quantization = with_default_scheme(quantization, dataset)
+    name = None if isinstance(source, Dataset) else _name_of(source)
+    return Model.of(apply_scheme(dataset, quantization)), Origin(name, None, quantization)
+
+
+def _name_of(source: PathLike) -> str:
+    path = Path(source).expanduser()
+    return str(path.absolute()) if path.exists() else str(source)

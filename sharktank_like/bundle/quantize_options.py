@@ -1,0 +1,117 @@
+"""What to quantize, and how. The commands read this without importing torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from sharktank_like.bundle.scheme_catalog import CACHE_CODES, INT4, SCHEME_NAMES, SCHEMES, Scheme
+from sharktank_like.support.arguments import as_path, check_fields
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.flags import require_positive
+
+PER_CHANNEL = -1
+DEFAULT_SAMPLES, DEFAULT_LENGTH = 128, 512
+
+
+@dataclass(frozen=True)
+class QuantizeOptions:
+    scheme: str | None = None
+    """None means fp8, or `none` for a source that is already quantized."""
+    exclude: tuple[str, ...] = ()
+    quantize_head: bool = False
+    override: tuple[str, ...] = ()
+    """Each is `PATTERN=SCHEME`, and the last that matches wins. A dict is taken too."""
+    group_size: int | None = None
+    symmetric: bool = False
+    static_activations: bool = False
+    quantize_kv: str | None = None
+    calibration: str | None = None
+    calibration_samples: int | None = None
+    calibration_length: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "exclude", _strings("--exclude", self.exclude))
+        object.__setattr__(self, "override", _strings("--override", self.override))
+        if self.calibration is not None:
+            object.__setattr__(self, "calibration", str(as_path(self.calibration, "calibration")))
+        check_fields(self)
+        self._check_values()
+        if self.scheme is not None:  # otherwise the default is filled in later, and checked then
+            self._check_combination()
+
+    @property
+    def overrides(self) -> list[tuple[str, str]]:
+        """Patterns, each with the name of its scheme."""
+        parts = (entry.rpartition("=") for entry in self.override)
+        return [(pattern, name) for pattern, _, name in parts]
+
+    @property
+    def rounds_layers(self) -> bool:
+        return bool(self._in_use())
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.quantize_kv is not None or any(s.needs_calibration for s in self._in_use())
+
+    def scheme_named(self, name: str) -> Scheme:
+        """With the flags that concern it."""
+        scheme = SCHEMES[name]
+        if scheme.codes == INT4:
+            return replace(scheme, group_size=self.group_size, symmetric=self.symmetric)
+        if scheme.balancing == "smoothquant" and self.static_activations:
+            return replace(scheme, inputs="static")
+        return scheme
+
+    def _names_in_use(self) -> list[str]:
+        names = (self.scheme, *(name for _, name in self.overrides))
+        return [name for name in names if name in SCHEMES]
+
+    def _in_use(self) -> list[Scheme]:
+        return [SCHEMES[name] for name in self._names_in_use()]
+
+    def _check_values(self) -> None:
+        for entry, (pattern, _) in zip(self.override, self.overrides, strict=True):
+            if not pattern:
+                raise InputError(f"--override takes PATTERN=SCHEME, such as blk.0=int8: {entry!r}")
+        for name in (self.scheme, *(name for _, name in self.overrides)):
+            if name is not None and name not in SCHEME_NAMES:
+                raise InputError(f"unknown scheme {name!r}; choose from {', '.join(SCHEME_NAMES)}")
+        if self.quantize_kv not in (None, *CACHE_CODES):
+            raise InputError(f"--quantize-kv is fp8 or int8, not {self.quantize_kv!r}")
+        size = self.group_size
+        if size is not None and size < 1 and size != PER_CHANNEL:
+            raise InputError(f"--group-size is positive, or -1 for per channel, not {size!r}")
+        for option in ("calibration_samples", "calibration_length"):
+            if getattr(self, option) is not None:
+                require_positive(option, getattr(self, option))
+
+    def _check_combination(self) -> None:
+        schemes = self._in_use()
+        if not self.rounds_layers and (self.exclude or self.quantize_head or self.override):
+            raise InputError(
+                "--exclude, --override and --quantize-head need a --scheme: with 'none', which is "
+                "the default for export and for a quantized source, no layer is quantized"
+            )
+        if (self.group_size or self.symmetric) and not any(s.codes == INT4 for s in schemes):
+            raise InputError(
+                f"--group-size and --symmetric are for the 4-bit schemes, not for {self.scheme}"
+            )
+        if self.static_activations and "smoothquant" not in self._names_in_use():
+            raise InputError(
+                f"--static-activations is for smoothquant, not for {self.scheme}; "
+                "static fp8 is the scheme fp8-static"
+            )
+        if self.needs_calibration and self.calibration is None:
+            needy = [name for name in self._names_in_use() if SCHEMES[name].needs_calibration]
+            raise InputError(
+                f"{needy[0] if needy else '--quantize-kv'} takes its scales from sample text; "
+                "give a text or JSON Lines file with --calibration FILE"
+            )
+
+
+def _strings(flag: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        return tuple(f"{key}={item}" for key, item in value.items())
+    items = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    if not all(isinstance(item, str) for item in items):
+        raise InputError(f"{flag} takes strings, not {value!r}")
+    return items

@@ -1,0 +1,1 @@
+"""Hugging Face folders, on disk and on the hub."""

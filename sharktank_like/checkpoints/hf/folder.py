@@ -1,0 +1,87 @@
+"""Reads a Hugging Face folder."""
+
+from pathlib import Path
+from typing import Any
+
+from sharktank_like.checkpoints.hf.adapters import check_for_adapter, refuse_lora_tensors
+from sharktank_like.checkpoints.hf.safetensors_files import read_safetensors
+from sharktank_like.checkpoints.quantized import assemble
+from sharktank_like.checkpoints.renaming import rename
+from sharktank_like.checkpoints.tokenizers.tokenizer_files import read_tokenizer
+from sharktank_like.checkpoints.torch.files import read_torch_folder
+from sharktank_like.checkpoints.wrappers import unwrapped
+from sharktank_like.models.decoder import Model
+from sharktank_like.models.families import FAMILIES
+from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.translation import Translation
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import read_json
+from sharktank_like.support.generation_config import (
+    GENERATION_FILE,
+    settings_in,
+    settings_in_model_config,
+)
+from sharktank_like.support.records import from_json
+from sharktank_like.types.dataset import Dataset
+from sharktank_like.types.tensors import InferenceTensor
+
+
+def read_config(path: Path) -> Settings:
+    folder = path.parent
+    if (folder / "manifest.json").exists() and any(folder.glob("model*.mlir")):
+        raise InputError(f"{folder} is a bundle; this needs the checkpoint or dataset behind it")
+    return Settings(read_json(path), str(path))
+
+
+def translate(config: Settings) -> Translation:
+    config.expect(is_causal=True)
+    return config.choice("model_type", FAMILIES)(config)
+
+
+def translate_config(folder: Path) -> Translation:
+    return translate(read_config(folder / "config.json"))
+
+
+def read_folder(folder: Path) -> Dataset:
+    check_for_adapter(folder)
+    translation = translate_config(folder)
+    tensors = unwrapped(_read_tensors(folder), folder)
+    refuse_lora_tensors(tensors, folder)
+    heading = f"the weights in {folder} do not fit its config.json"
+    theta = rename(assemble(folder, tensors), translation, heading, lenient=True)
+    generation = read_generation(folder / "config.json")
+    return Model(translation.decoder, theta, read_tokenizer(folder), *generation).to_dataset()
+
+
+def named_weights(folder: Path) -> str | None:
+    """The safetensors file or index that the config names in place of the usual one."""
+    config = read_config(folder / "config.json")
+    name = config.get("transformers_weights")
+    if name is None:
+        return None
+    is_here = isinstance(name, str) and Path(name).name == name and "\0" not in name
+    if not is_here or not name.endswith((".safetensors", ".safetensors.index.json")):
+        config.refuse("transformers_weights", "it should name a safetensors file of this folder")
+    return str(name)
+
+
+def _read_tensors(folder: Path) -> dict[str, InferenceTensor]:
+    if name := named_weights(folder):
+        return read_safetensors(folder, name)
+    if not any(folder.glob("model*.safetensors*")) and any(folder.glob("pytorch_model*.bin*")):
+        return read_torch_folder(folder)
+    return read_safetensors(folder)
+
+
+def read_generation(config_path: Path) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """The end tokens and the other settings, from beside a model's config or else from that."""
+    path, config = config_path.with_name(GENERATION_FILE), read_json(config_path)
+    own = read_json(path) if path.exists() else {}
+    settings = settings_in(own) if path.exists() else settings_in_model_config(config)
+    for values, origin in ((own, path), (config, config_path)):
+        found = Settings(values, str(origin))
+        tokens = found.get("eos_token_id", found.section("text_config").get("eos_token_id"))
+        if tokens is not None:
+            tokens = tokens if isinstance(tokens, list) else [tokens]
+            return from_json(tuple[int, ...], tokens, f"{origin}: eos_token_id"), settings
+    return (), settings

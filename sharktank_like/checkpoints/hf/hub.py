@@ -1,0 +1,106 @@
+"""Downloads from the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from sharktank_like.checkpoints.hf.adapters import ADAPTER_CONFIG, refuse_adapter
+from sharktank_like.checkpoints.hf.folder import named_weights, translate_config
+from sharktank_like.checkpoints.quantized import SIDE_FILES, find_reader
+from sharktank_like.checkpoints.shards import indexed_files
+from sharktank_like.checkpoints.tokenizers.tokenizer_files import OLDER_FILES
+from sharktank_like.checkpoints.tokenizers.tokenizer_settings import ADDED_TOKENS_FILE
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import read_text
+from sharktank_like.support.tokenizer import TEMPLATE_FILES
+
+_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_SUFFIXES = (".gguf", ".irpa", ".safetensors", ".json", ".pt", ".pth", ".bin")
+_NEEDED_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    ADDED_TOKENS_FILE,
+    *TEMPLATE_FILES.values(),
+    ADAPTER_CONFIG,
+    *SIDE_FILES,
+]
+_STAND_INS = {
+    "model*.safetensors": [
+        "gptq_model*.safetensors",
+        "pytorch_model*.bin",
+        "pytorch_model.bin.index.json",
+    ],
+    "tokenizer.json": list(OLDER_FILES),
+}
+"""What to fetch for a model that lacks a file."""
+
+
+def is_name(source: object) -> bool:
+    """A file or folder of that name comes first."""
+    if not isinstance(source, str) or source.endswith(_FILE_SUFFIXES):
+        return False
+    return bool(_NAME.fullmatch(source)) and not Path(source).exists()
+
+
+def snapshot_in(folder: Path) -> Path:
+    """For a model's folder in the hub's cache, the revision to read. Any other is left as it is."""
+    main = folder / "refs" / "main"
+    if not main.exists() or (folder / "config.json").exists():
+        return folder
+    return folder / "snapshots" / Path(read_text(main).strip()).name
+
+
+def download(name: str, *, weights: bool = True) -> Path:
+    """Fetches what we need of a model into the hub's cache, and returns the folder."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    not_here = f"{name} is not a file or folder here"
+    try:
+        config = _download_config(name)
+        if not weights:
+            return config.parent
+        translate_config(config.parent)  # refuse a model before downloading its weights
+        find_reader(config.parent)
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_NEEDED_FILES))
+        for usual, older in _STAND_INS.items():
+            if not any(folder.glob(usual)):
+                huggingface_hub.snapshot_download(name, allow_patterns=older)
+        if file := named_weights(folder):
+            path = Path(huggingface_hub.hf_hub_download(name, file))
+            for shard in indexed_files(path) if path.suffix == ".json" else ():
+                huggingface_hub.hf_hub_download(name, shard.name)
+        return folder
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{name} is a gated model: accept its terms on its hub page, then run `hf auth login`"
+        ) from None
+    except errors.LocalEntryNotFoundError as error:
+        reason = str(error.__cause__ or "offline").strip().splitlines()[0]
+        raise InputError(
+            f"{not_here}, is not in the hub's cache, and could not be downloaded ({reason}); "
+            "check the name and the network"
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.EntryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"{not_here}, and the hub shows no model of that name with a config.json; "
+            "check the spelling, or run `hf auth login` if it is private"
+        ) from None
+    except errors.HfHubHTTPError as error:
+        raise InputError(f"{not_here}, and the hub refused it: {error}") from None
+
+
+def _download_config(name: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
+    except errors.LocalEntryNotFoundError:  # the hub is out of reach, so asking again is no use
+        raise
+    except errors.EntryNotFoundError:
+        refuse_adapter(name, Path(huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)).parent)

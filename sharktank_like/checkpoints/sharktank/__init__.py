@@ -1,0 +1,1 @@
+"""sharktank's datasets."""

@@ -1,0 +1,1 @@
+"""Each kind of tokenizer file, as a `tokenizer.json`."""

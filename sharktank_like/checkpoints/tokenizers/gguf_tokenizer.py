@@ -1,0 +1,156 @@
+"""Rebuilds a tokenizer from GGUF metadata."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+from gguf import TokenType
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from sharktank_like.checkpoints.tokenizers.byte_pairs import GPT2, QWEN, merges_of
+from sharktank_like.checkpoints.tokenizers.tokenizer_settings import split_as_llama
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.reporting import notice
+from sharktank_like.support.tokenizer import Tokenizer
+
+_PREFIX = "tokenizer.ggml."
+_NAMED_IDS = {
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "pad_token": "padding_token_id",
+    "sep_token": "seperator_token_id",  # the format's own spelling
+    "mask_token": "mask_token_id",
+}
+_END_IDS = [f"{kind}_token_id" for kind in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
+# Many files list only one end token, so llama.cpp knows the others by their text.
+_END_TEXTS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<EOT>", "_<EOT>"),
+    *("[EOT]", "[EOS]", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    "<\uff5cend▁of▁sentence\uff5c>",
+    *("<|fim_pad|>", "<|fim_repo|>", "<|repo_name|>", "<|file_sep|>"),
+}
+_END_TEXTS_IF_CONTROL = ("</s>", "<eos>")  # to Qwen, the first is ordinary text
+
+# A file holds only the name of the rule that splits text into words.
+LLAMA3_WORDS = QWEN.words.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_SIGNS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3_RULES = ("llama-bpe", "llama3", "llama-v3")
+_QWEN_RULES = ("qwen2", "deepseek-r1-qwen")
+_WHOLE_WORDS_FIRST = (*_LLAMA3_RULES, "tekken")
+_SPLITS = {
+    "default": [r"[\p{P}$+<=>^~|]+", GPT2.words, r"\p{N}+", "[0-9]{3}"],
+    "gpt-2": [GPT2.words],
+    "smollm": [r"\p{N}", GPT2.words],
+    "falcon": [r"[\p{P}$+<=>^~|`]+", GPT2.words, "[0-9]{3}"],
+    "bloom": [r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"],
+    "tekken": [rf"{_CASED_WORD}|\p{{N}}|{_SIGNS_AND_SPACES}"],
+    "llama4": [rf"{_CASED_WORD}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"],
+    **{rule: [LLAMA3_WORDS] for rule in _LLAMA3_RULES},
+    **{rule: [QWEN.words] for rule in _QWEN_RULES},
+}
+
+
+def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
+    fields = _fields(metadata)
+    kind, rule = fields.get("model"), fields.setdefault("pre", "default")
+    if kind in (None, "none", "no_vocab"):
+        return None
+    if kind != "llama" and not (kind == "gpt2" and rule in _SPLITS):
+        notice(
+            f"the tokenizer {kind!r} with the rule {rule!r} is unknown; only token ids will work"
+        )
+        return None
+    if kind == "gpt2" and rule == "default":
+        notice("the GGUF names no rule for splitting text, so it is split as llama.cpp guesses")
+    try:
+        backend = _sentencepiece(fields) if kind == "llama" else _byte_level(fields)
+        special = _add_special_tokens(backend, fields)
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(f"the GGUF's tokenizer is damaged: {error!r}") from None
+    template, for_tools = (metadata.get(f"tokenizer.chat_template{s}") for s in ("", ".tool_use"))
+    return Tokenizer(backend.to_str(), template, special, for_tools)
+
+
+def read_end_tokens(metadata: Mapping[str, Any]) -> tuple[int, ...]:
+    fields = _fields(metadata)
+    listed = [fields[key] for key in _END_IDS if key in fields]
+    return tuple(dict.fromkeys([*listed, *_ends_by_text(fields).values()]))
+
+
+def _ends_by_text(fields: Mapping[str, Any]) -> dict[str, int]:
+    tokens, kinds = fields.get("tokens"), fields.get("token_type")
+    if not isinstance(tokens, list):
+        return {}
+    control = {n for n, kind in enumerate(kinds or ()) if kind == TokenType.CONTROL}
+    ends = {
+        text: number
+        for number, text in enumerate(tokens)
+        if text in _END_TEXTS or (text in _END_TEXTS_IF_CONTROL and number in control)
+    }
+    if "<|return|>" in ends or "<|flush|>" in ends:  # then it only ends a part of the reply
+        ends.pop("<|end|>", None)
+    return ends
+
+
+def _fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
+
+
+def _byte_level(fields: Mapping[str, Any]) -> Any:
+    merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
+    model = models.BPE(
+        _ids(fields["tokens"]), merges, ignore_merges=fields["pre"] in _WHOLE_WORDS_FIRST
+    )
+    backend = tokenizers.Tokenizer(model)
+    if fields["pre"] in _QWEN_RULES:
+        backend.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(split), "isolated") for split in _SPLITS[fields["pre"]]]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(fields: Mapping[str, Any]) -> Any:
+    """SentencePiece joins the pair whose result scores highest, which is BPE in that order."""
+    tokens, scores = fields["tokens"], fields["scores"]
+    ids = _ids(tokens)
+    merges = merges_of(sorted(ids, key=lambda token: -scores[ids[token]]))
+    unknown = tokens[fields.get("unknown_token_id", 0)]
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    split_as_llama(backend, bool(fields.get("add_space_prefix", True)))
+    return backend
+
+
+def _add_special_tokens(backend: Any, fields: Mapping[str, Any]) -> dict[str, str]:
+    tokens = fields["tokens"]
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, fields.get("token_type", ()), strict=False)
+            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        ]
+    )
+    backend.add_special_tokens(list(_ends_by_text(fields)))  # some files give them another type
+    ids = {  # some files give an id past the vocabulary for a token that they lack
+        name: fields[key]
+        for name, key in _NAMED_IDS.items()
+        if key in fields and (name in ("bos_token", "eos_token") or 0 <= fields[key] < len(tokens))
+    }
+    bos_by_default = fields["model"] == "llama" or fields["pre"] in _WHOLE_WORDS_FIRST
+    before = ["bos_token"] * (fields.get("add_bos_token", bos_by_default) and "bos_token" in ids)
+    after = ["eos_token"] * (fields.get("add_eos_token", False) and "eos_token" in ids)
+    backend.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        special_tokens=[{"id": name, "ids": [n], "tokens": [tokens[n]]} for name, n in ids.items()],
+    )
+    return {name: tokens[number] for name, number in ids.items()}
+
+
+def _ids(tokens: Sequence[str]) -> dict[str, int]:
+    return {token: number for number, token in enumerate(tokens)}

@@ -1,0 +1,107 @@
+"""What `transformers` makes of a tokenizer's settings, beyond what `tokenizer.json` holds."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+
+from sharktank_like.checkpoints.tokenizers import byte_pairs
+from sharktank_like.support.files import read_json
+from sharktank_like.support.reporting import notice
+from sharktank_like.support.tokenizer import SETTINGS_FILE
+
+SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE = "special_tokens_map.json", "added_tokens.json"
+GPT2, QWEN, LLAMA = "GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer"
+END_OF_TEXT = "<|endoftext|>"
+
+_USUAL_CLASSES = {"gpt2": GPT2, "gptj": GPT2, "qwen3": QWEN, "qwen3_moe": QWEN}
+_FORCED_CLASSES = {"qwen2": QWEN, "mistral": None, "ministral": None, "mixtral": None}
+_USUAL_TOKENS = {
+    GPT2: dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
+    QWEN: dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
+    LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+}
+_LISTS = ("extra_special_tokens", "additional_special_tokens")
+_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
+_SPACE = "▁"
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """All files merged, with the `tokenizer_class` that `AutoTokenizer` takes."""
+    settings, config = _read(folder / SETTINGS_FILE), _read(folder / "config.json")
+    family = str(config.get("model_type"))
+    named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "")
+    kind = _FORCED_CLASSES.get(family, named.removesuffix("Fast") or _USUAL_CLASSES.get(family))
+    older = _read(folder / SPECIAL_TOKENS_FILE)
+    settings = older | settings if "added_tokens_decoder" in settings else settings | older
+    if isinstance(settings.get("extra_special_tokens"), dict):
+        settings |= settings.pop("extra_special_tokens")
+    if settings.get("split_special_tokens"):
+        notice(f"split_special_tokens in {folder / SETTINGS_FILE} is not applied")
+    return settings | {"tokenizer_class": kind}
+
+
+def numbered_tokens(folder: Path, settings: dict[str, Any], **flags: bool) -> dict[int, AddedToken]:
+    """The added tokens that the files give an id. `flags` win over the files' own."""
+    special = {token.content for token in _special_tokens(settings)}
+    records = {
+        number: {"content": text, "special": text in special}
+        for text, number in _read(folder / ADDED_TOKENS_FILE).items()
+    }
+    records |= {int(n): record for n, record in settings.get("added_tokens_decoder", {}).items()}
+    return {number: _added_token(records[number] | flags) for number in sorted(records)}
+
+
+def add_special_tokens(backend: Any, settings: dict[str, Any]) -> None:
+    """Those that the settings name, and that are not added tokens yet."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens([t for t in _special_tokens(settings) if t.content not in known])
+
+
+def apply_class(backend: Any, settings: dict[str, Any]) -> None:
+    """Three classes split text their own way, whatever the file says, and have usual tokens."""
+    kind, has_space = settings["tokenizer_class"], settings.get("add_prefix_space")
+    is_byte_level = backend.decoder is not None and "ByteLevel" in _types(backend.decoder)
+    if kind == GPT2 and is_byte_level:
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(has_space))
+    elif kind == QWEN and is_byte_level:
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(has_space), use_regex=False)
+        words = pre_tokenizers.Split(Regex(byte_pairs.QWEN.words), "isolated")
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    elif kind == LLAMA and getattr(backend.model, "byte_fallback", False):
+        split_as_llama(backend, has_space is not False, bool(settings.get("legacy")))
+    else:
+        return
+    settings |= _USUAL_TOKENS[kind] | settings
+
+
+def split_as_llama(backend: Any, has_space: bool, is_legacy: bool = False) -> None:
+    """A space goes before the text. The legacy way puts one after each special token too."""
+    where = "never" if not has_space else "always" if is_legacy else "first"
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, where, split=False)
+    undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*undo, decoders.Strip(" ", int(has_space))])
+
+
+def _special_tokens(settings: dict[str, Any]) -> list[AddedToken]:
+    named = [token for name, token in settings.items() if name.endswith("_token")]
+    listed: list[Any] = next(filter(None, map(settings.get, _LISTS)), [])
+    records = ({"content": t} if isinstance(t, str) else t for t in [*named, *listed] if t)
+    return [_added_token(r | {"special": True}) for r in records if isinstance(r, dict)]
+
+
+def _added_token(record: dict[str, Any]) -> AddedToken:
+    return AddedToken(record["content"], **{flag: bool(record.get(flag)) for flag in _FLAGS})
+
+
+def _types(step: Any) -> list[str]:
+    record = json.loads(step.__getstate__())
+    return [each["type"] for each in record.get("decoders", [record])]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

@@ -1,0 +1,1 @@
+"""Writes a model back as a Hugging Face folder."""

@@ -1,0 +1,119 @@
+"""Validates a bundle against the dataset that it was made from."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from sharktank_like import ops
+from sharktank_like.bundle import folder as files
+from sharktank_like.export.input_rounding import with_rounded_inputs
+from sharktank_like.models.decoder import Model
+from sharktank_like.runtime.compiled import limits_of
+from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.eager import batch_of
+from sharktank_like.support.errors import InputError
+from sharktank_like.support.flags import FLOAT_TYPES
+from sharktank_like.types.dtypes import parse_dtype
+from sharktank_like.validation.end_to_end import EndToEnd
+from sharktank_like.validation.local import LocalComparison
+from sharktank_like.validation.outcomes import Outcome, run_compiled
+from sharktank_like.validation.replay import replay
+from sharktank_like.validation.report import END_TO_END, Findings, Report
+from sharktank_like.validation.scenario import plan
+from sharktank_like.validation.self_check import SelfCheck, archive_digests
+from sharktank_like.validation.stand_ins import ON_A_STAND_IN
+
+
+def validate_bundle(
+    bundle: files.Bundle, reference: Model, prompt: Sequence[int], placement: Placement
+) -> Report:
+    return validate_and_record(bundle, reference, prompt, placement)[0]
+
+
+def validate_and_record(
+    bundle: files.Bundle, reference: Model, prompt: Sequence[int], placement: Placement
+) -> tuple[Report, SelfCheck]:
+    """Also returns what lets the bundle check itself elsewhere."""
+    bundle.require_compiled()
+    _require_same_shape(bundle, reference)
+    manifest = bundle.manifest
+    reference = replace(
+        reference, theta=with_rounded_inputs(reference.theta, manifest.rounded_inputs)
+    )
+    scenario, findings = plan(limits_of(manifest), prompt), Findings()
+    with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
+        outcomes, caveats = run_compiled(bundle, scenario, placement, Path(scratch))
+        for outcome in outcomes:
+            findings.add_strays(outcome.strays, outcome.call.entry)
+        operands = parse_dtype(manifest.activation_dtype if manifest.gpu_driver else "float32")
+        comparisons = [
+            LocalComparison(findings, each.probe, each.call.entry, batch_of(each.call), operands)
+            for each in outcomes
+        ]
+        eager = replay(reference, manifest, scenario, comparisons)
+        for outcome, comparison in zip(outcomes, comparisons, strict=True):
+            _compare_with_probe(outcome, replace(comparison, operand_dtype=torch.float32))
+        end_to_end = EndToEnd(outcomes, eager)
+        for check in end_to_end.checks():
+            findings.add(check)
+    report = findings.report(*caveats)
+    if placement.obstacle(manifest):
+        report = replace(report, meaning=ON_A_STAND_IN)
+    assert manifest.compilation is not None
+    return report, SelfCheck(
+        report.passed,
+        str(report),
+        manifest.compilation.digests,
+        archive_digests(bundle),
+        scenario.page_count,
+        end_to_end.recorded_calls(),
+        end_to_end.limits_elsewhere(),
+    )
+
+
+def _require_same_shape(bundle: files.Bundle, reference: Model) -> None:
+    manifest, decoder = bundle.manifest, reference.decoder
+    ours, last = decoder.page_geometry(manifest.options.block_seq_stride), manifest.devices[-1]
+    theirs = (
+        manifest.vocabulary_size,
+        last.cache.blocks.span.stop,
+        last.cache.kv_heads.span.stop,
+        last.page_elements // (2 * last.cache.blocks.count * last.cache.kv_heads.count),
+    )
+    if (
+        decoder.vocabulary_size,
+        ours.layer_count,
+        ours.kv_head_count,
+        ours.head_elements,
+    ) != theirs:
+        raise InputError("the reference is another model: its vocabulary, blocks or heads differ")
+    caches = manifest.kv_cache_dtype, reference.cache_dtype(None, default="float16")
+    if len({name in FLOAT_TYPES for name in caches}) > 1:
+        raise InputError("the reference's cache is not quantized as the bundle's is")
+
+
+def _compare_with_probe(outcome: Outcome, comparison: LocalComparison) -> None:
+    """Carries the local checks over from the probe to the entry that ships."""
+    logits = outcome.probe.tap("output")
+    for name, results in (
+        ("as probed", outcome.shipped),
+        ("with its own cache", outcome.in_process),
+    ):
+        expected = logits if len(results) == 1 else ops.top_k(logits, results[0].shape[-1])[0]
+        comparison.check(END_TO_END, f"logits {name}", results[0], expected)
+        if len(results) > 1:
+            comparison.check(END_TO_END, f"logits {name}", _pick(logits, results), expected)
+    if outcome.best is not None:
+        largest = outcome.shipped[0].amax(-1, keepdim=True)
+        for got in (outcome.best[0], _pick(outcome.shipped[0], outcome.best)):
+            comparison.check(END_TO_END, "greedy token", got, largest)
+
+
+def _pick(logits: torch.Tensor, results: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The logits that correspond to an entry's results."""
+    if len(results) == 1:
+        return logits
+    return logits.gather(-1, results[1].clamp(0, logits.shape[-1] - 1))

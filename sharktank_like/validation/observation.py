@@ -1,0 +1,42 @@
+"""What the probes of all stages returned for one call, by the unsharded model's names."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from sharktank_like.bundle.manifest import CachePiece, Extent, Probe
+from sharktank_like.types.planes import Plane
+
+
+@dataclass
+class Observation:
+    _pieces: dict[str, list[tuple[int, Plane]]] = field(default_factory=dict)
+    _caches: list[tuple[CachePiece, Plane]] = field(default_factory=list)
+
+    def add(self, probe: Probe, results: Mapping[str, Plane], caches: Sequence[CachePiece]) -> None:
+        planes = [results[port.name] for port in probe.signature.results]
+        for name, pieces in probe.taps.items():
+            self._pieces[name] = [
+                (piece.position, planes[piece.result].narrow(-1, piece.columns.span))
+                for piece in pieces
+            ]
+        self._caches += [(cache, results[cache.name]) for cache in caches]
+
+    def pieces(self, name: str) -> list[tuple[int, torch.Tensor]]:
+        """Each rank's columns, and where they begin. Ranks may hold copies of the same ones."""
+        return [(position, plane.load()) for position, plane in self._pieces.get(name, ())]
+
+    def tap(self, name: str) -> torch.Tensor:
+        pieces = dict(self.pieces(name))
+        return torch.cat([pieces[position] for position in sorted(pieces)], -1)
+
+    def caches(self, block: int) -> Iterator[tuple[Extent, torch.Tensor]]:
+        """Each rank's KV heads, and its cache of this block as [pages, 2, heads, the rest]."""
+        for piece, plane in self._caches:
+            if block in piece.blocks.span:
+                sizes = (piece.blocks.count, 2, piece.kv_heads.count, -1)
+                yield (
+                    piece.kv_heads,
+                    plane.load().unflatten(1, sizes)[:, block - piece.blocks.start],
+                )

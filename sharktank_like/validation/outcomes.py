@@ -1,0 +1,133 @@
+"""Makes validation's calls on the compiled code."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from sharktank_like.bundle.folder import KERNELS, Bundle
+from sharktank_like.bundle.manifest import Probe, Stage
+from sharktank_like.ops.emit.specialization import KernelSources
+from sharktank_like.runtime.calls import Call
+from sharktank_like.runtime.compiled import CompiledEngine
+from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.eager import batch_of
+from sharktank_like.runtime.session import final_entry
+from sharktank_like.support import records
+from sharktank_like.support.files import read_json
+from sharktank_like.support.reporting import notice, track
+from sharktank_like.types.dtypes import parse_dtype
+from sharktank_like.validation.observation import Observation
+from sharktank_like.validation.run_module import ModuleRunner, ProgramRunner
+from sharktank_like.validation.scenario import Scenario
+from sharktank_like.validation.stand_ins import StandIn
+from sharktank_like.validation.tolerances import unwritten_cache
+
+_MANY_WEIGHTS = 10**9
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One call, made three ways. Results are the logits, or the top values and their indices."""
+
+    call: Call
+    probe: Observation
+    shipped: list[torch.Tensor]
+    in_process: list[torch.Tensor]
+    """From the shipped entries on caches that they update themselves, which `iree-run-module`
+    cannot show."""
+    best: list[torch.Tensor] | None
+    """What the greedy entry, if there is one, makes of the shipped logits."""
+    strays: list[str]
+    """Where an interpreted kernel reached outside a tensor."""
+
+
+@dataclass
+class _StageRun:
+    stage: Stage
+    probes: dict[str, Probe]
+    runner: ModuleRunner | ProgramRunner
+    caches: dict[str, torch.Tensor]
+
+    def call(
+        self, call: Call, probed: torch.Tensor, shipped: torch.Tensor, observation: Observation
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """From the first argument of the probe and of the shipped entry, to their results."""
+        signature, probe = self.stage.entries[call.entry], self.probes[f"probe_{call.entry}"]
+        first, rest = signature.arguments[0].name, batch_of(call)._asdict() | self.caches
+        observed = self.runner.run(f"probe_{call.entry}", probe.signature, {first: probed, **rest})
+        results = self.runner.run(call.entry, signature, {first: shipped, **rest})
+        observation.add(probe, observed, [device.cache for device in self.stage.devices])
+        self.caches = {name: observed[name].load() for name in self.caches}
+        return observed[signature.results[0].name].load(), [r.load() for r in results.values()]
+
+    def best_of(self, call: Call, logits: torch.Tensor) -> list[torch.Tensor] | None:
+        entry = final_entry(self.stage, call, best_only=call.kind != "score")
+        if entry == call.entry:
+            return None
+        results = self.runner.run(entry, self.stage.entries[entry], {"logits": logits})
+        return [result.load() for result in results.values()]
+
+
+def run_compiled(
+    bundle: Bundle, scenario: Scenario, placement: Placement, scratch: Path
+) -> tuple[list[Outcome], list[str]]:
+    """Returns the outcomes, and any caveat about what was really run."""
+    manifest, obstacle = bundle.manifest, placement.obstacle(bundle.manifest)
+    if placement.names_gpu:  # then a stand-in is not what was asked for
+        placement.require_fit(bundle)
+    stand_in = StandIn(_kernel_sources(bundle) if obstacle else None)
+    for stage in manifest.stages if obstacle else ():
+        stand_in.compile(bundle.folder / stage.mlir, scratch / stage.vmfb, len(stage.devices))
+    stand_ins = scratch if obstacle else None
+    engine = CompiledEngine(
+        bundle, stand_in.placement(placement), None, stand_ins, any_weights=True
+    )
+    caveats = [stand_in.caveat(obstacle)] if obstacle else []
+    if manifest.gpu_driver and not obstacle:
+        caveats = [f"It ran on {engine.devices[0].describe()}."]
+
+    probes, dtype, runs = bundle.probes(), parse_dtype(manifest.kv_cache_dtype), []
+    is_in_process = stand_in.interprets or engine.devices[0].spans_cuda_gpus
+    for stage, devices, session in zip(
+        manifest.stages, engine.devices, engine.sessions, strict=True
+    ):
+        caches = {
+            device.cache.name: unwritten_cache((scenario.page_count, device.page_elements), dtype)
+            for device in stage.devices
+        }
+        archives = {device.scope: bundle.folder / device.archive for device in stage.devices}
+        runner = (
+            ProgramRunner(session.program, {name: rank for rank, name in enumerate(caches)})
+            if is_in_process
+            else ModuleRunner((stand_ins or bundle.folder) / stage.vmfb, archives, devices, scratch)
+        )
+        runs.append(_StageRun(stage, probes[stage.mlir], runner, caches))
+
+    outcomes, own_caches = [], engine.new_cache(scenario.page_count)
+    for call in track(
+        scenario.calls, "Running " + ("the module" if is_in_process else "iree-run-module")
+    ):
+        observation, probed = Observation(), torch.from_numpy(call.tokens)
+        shipped = [probed]
+        with stand_in.serving():
+            for run in runs:
+                probed, shipped = run.call(call, probed, shipped[0], observation)
+            own = [torch.from_numpy(r) for r in engine.run(call, own_caches) if r is not None]
+            best = runs[-1].best_of(call, shipped[0])
+        outcomes.append(Outcome(call, observation, shipped, own, best, stand_in.take_strays()))
+    return outcomes, caveats
+
+
+def _kernel_sources(bundle: Bundle) -> KernelSources | None:
+    if not bundle.manifest.triton_kernels:
+        return None
+    sizes = (math.prod(t.shape) for d in bundle.manifest.devices for t in d.parameters.values())
+    if sum(sizes) > _MANY_WEIGHTS:
+        notice(
+            "with no GPU, a model of this size takes the interpreter a long time; to leave that to "
+            "the card, run `export` and `compile` here, and `validate` there"
+        )
+    path = bundle.folder / KERNELS
+    return records.from_json(KernelSources, read_json(path), str(path))

@@ -1,0 +1,119 @@
+"""Replays the compiled calls in eager torch.
+
+It goes block by block through all the calls, so that each weight is decoded once and then let go.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from sharktank_like.bundle.manifest import Manifest
+from sharktank_like.models.decoder import Decoder, Model
+from sharktank_like.models.feed_forward import ROUTER
+from sharktank_like.models.step import Step
+from sharktank_like.ops.paging import LayerCache
+from sharktank_like.runtime.eager import batch_of, decoded_if_it_fits
+from sharktank_like.support.reporting import track
+from sharktank_like.types.dtypes import parse_dtype
+from sharktank_like.types.quantizers import Quantizer
+from sharktank_like.types.theta import Theta
+from sharktank_like.validation.local import LocalComparison
+from sharktank_like.validation.scenario import Scenario
+from sharktank_like.validation.tolerances import unwritten_cache
+
+
+@dataclass
+class _Run:
+    """One way of running every call."""
+
+    decoder: Decoder
+    scenario: Scenario
+    stride: int
+    activation_dtype: torch.dtype
+    cache_dtype: torch.dtype
+    rounds_activations: bool = True
+    comparisons: Sequence[LocalComparison] = ()
+    routes_like: Sequence[LocalComparison] = ()
+    states: list[torch.Tensor] = field(default_factory=list)
+
+    def embed(self, theta: Theta) -> None:
+        for number, call in enumerate(self.scenario.calls):
+            tokens, step = torch.from_numpy(call.tokens), self._step(number, "embedding")
+            self.states.append(self.decoder.embed(tokens, theta, step, self.activation_dtype))
+
+    def block(self, index: int, theta: Theta) -> None:
+        block, stage = self.decoder.blocks[index], f"blk.{index}"
+        geometry = block.page_geometry(1, self.stride)
+        shape = (self.scenario.page_count, geometry.page_elements)
+        cache = LayerCache(unwritten_cache(shape, self.cache_dtype), geometry, 0)
+        theta = self._own(theta)
+        for number, x in enumerate(self.states):
+            self.states[number] = block(x, theta, self._step(number, stage, f"{stage}.", cache))
+            if self.comparisons:
+                self.comparisons[number].check_cache(stage, index, cache)
+
+    def head(self, theta: Theta) -> list[torch.Tensor]:
+        theta = self._own(theta)
+        return [
+            self.decoder.head(x, theta, self._step(n, "head"), every_token=call.kind == "score")
+            for n, (x, call) in enumerate(zip(self.states, self.scenario.calls, strict=True))
+        ]
+
+    def _step(
+        self, number: int, stage: str, prefix: str = "", cache: LayerCache | None = None
+    ) -> Step:
+        batch = batch_of(self.scenario.calls[number])
+        if self.routes_like:
+            return Step(batch, cache, self.routes_like[number].routing_tap(prefix))
+        if not self.comparisons:
+            return Step(batch, cache)
+        return Step(batch, cache, self.comparisons[number].tap(stage, prefix))
+
+    def _own(self, theta: Theta) -> Theta:
+        if self.rounds_activations:
+            return theta
+        return theta.transform(lambda leaf: None if isinstance(leaf, Quantizer) else leaf)
+
+
+@dataclass(frozen=True)
+class EagerLogits:
+    """Per call, from runs that were left to themselves."""
+
+    as_compiled: list[torch.Tensor]
+    """With the bundle's dtypes and quantizers, and its choice of experts."""
+    unrounded: list[torch.Tensor]
+    """With the same weights, but no rounding of activations or cache."""
+    freely_routed: list[torch.Tensor]
+    """As `unrounded`, but with its own choice of experts."""
+
+
+@torch.no_grad()
+def replay(
+    model: Model, manifest: Manifest, scenario: Scenario, comparisons: Sequence[LocalComparison]
+) -> EagerLogits:
+    """Makes the local comparisons, and returns what the end-to-end one needs."""
+    common = model.decoder, scenario, manifest.options.block_seq_stride
+    dtypes = (
+        parse_dtype(manifest.activation_dtype),
+        parse_dtype(model.cache_dtype(None, default=manifest.kv_cache_dtype)),
+    )
+    runs = [
+        _Run(*common, *dtypes, comparisons=comparisons),
+        _Run(*common, *dtypes, routes_like=comparisons),
+        _Run(
+            *common, torch.float32, torch.float32, rounds_activations=False, routes_like=comparisons
+        ),
+    ]
+    if any(name.endswith(f".{ROUTER}") for name in model.decoder.nodes()):
+        runs.append(_Run(*common, torch.float32, torch.float32, rounds_activations=False))
+    outside_blocks = {key: node for key, node in model.theta.tree.items() if key != "blk"}
+    ends = decoded_if_it_fits(Theta(outside_blocks))
+    for run in runs:
+        run.embed(ends)
+    for index in track(range(len(model.decoder.blocks)), "Comparing with eager torch"):
+        theta = decoded_if_it_fits(model.theta("blk", index))
+        for run in runs:
+            run.block(index, theta)
+    logits = [run.head(ends) for run in runs]
+    return EagerLogits(logits[1], logits[2], logits[-1])

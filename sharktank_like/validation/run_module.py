@@ -1,0 +1,107 @@
+"""Calls an entry through `iree-run-module`, or where that cannot run it, in this process."""
+
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from sharktank_like.bundle.manifest import Port, Signature
+from sharktank_like.export.views import ABI_TYPES
+from sharktank_like.runtime.devices import runtime_tool
+from sharktank_like.runtime.drivers import Devices
+from sharktank_like.runtime.session import Program
+from sharktank_like.runtime.transfers import TYPES, Transfers
+from sharktank_like.support import irpa
+from sharktank_like.support.errors import InputError
+from sharktank_like.types.dtypes import parse_dtype
+from sharktank_like.types.planes import Plane, raw_bytes
+
+
+@dataclass(frozen=True)
+class ModuleRunner:
+    """With raw files, which carry every element type."""
+
+    vmfb: Path
+    archives: Mapping[str, Path]
+    """By scope: one per device."""
+    devices: Devices
+    scratch: Path
+
+    def run(
+        self, entry: str, signature: Signature, arguments: Mapping[str, torch.Tensor]
+    ) -> dict[str, Plane]:
+        """The results by name. They stay in their files until they are needed."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        # The tool takes `@` and other characters in a path as its own syntax.
+        (folder / "module.vmfb").symlink_to(self.vmfb.absolute())
+        for scope, path in self.archives.items():
+            (folder / f"{scope}.irpa").symlink_to(path.absolute())
+        command = [
+            runtime_tool("iree-run-module"),
+            "--module=module.vmfb",
+            *(f"--parameters={scope}={scope}.irpa" for scope in self.archives),
+            *self.devices.flags,
+            f"--function={entry}",
+        ]
+        sizes: dict[int | str, int] = {}
+        for port in signature.arguments:
+            tensor = arguments[port.name]
+            sizes |= zip(port.shape, tensor.shape, strict=True)
+            (folder / f"{port.name}.bin").write_bytes(raw_bytes(tensor).data)
+            tensor_type = "x".join([*map(str, tensor.shape), ABI_TYPES[tensor.dtype]])
+            command.append(f"--input={tensor_type}=@{port.name}.bin")
+        command += [f"--output=@{number}.bin" for number in range(len(signature.results))]
+
+        run = subprocess.run(
+            command,
+            cwd=folder,
+            env=self.devices.environment(folder),
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if run.returncode != 0:
+            reason = run.stderr.strip()[:600] or f"status {run.returncode}"
+            raise InputError(f"iree-run-module could not run {entry} of {self.vmfb}: {reason}")
+        return {
+            port.name: _result(folder / f"{number}.bin", port, sizes)
+            for number, port in enumerate(signature.results)
+        }
+
+
+@dataclass(frozen=True)
+class ProgramRunner:
+    """The same, on a module that is loaded here."""
+
+    program: Program
+    ranks: Mapping[str, int]
+    """By name, of the arguments that are not on the first device."""
+
+    def run(
+        self, entry: str, signature: Signature, arguments: Mapping[str, torch.Tensor]
+    ) -> dict[str, Plane]:
+        views, transfers = [], [Transfers(device) for device in self.program.devices]
+        with self.program.in_use():
+            for port in signature.arguments:
+                tensor = arguments[port.name]
+                array = raw_bytes(tensor).view(TYPES[port.dtype][1]).reshape(tensor.shape)
+                views += transfers[self.ranks.get(port.name, 0)].upload([array], [port.dtype])
+            dtypes = [port.dtype for port in signature.results]
+            arrays = transfers[0].download(self.program.invoke(entry, views), dtypes)
+        return {
+            port.name: Plane.from_bytes(
+                array.reshape(-1).view("uint8"), parse_dtype(port.dtype), array.shape, port.name
+            )
+            for port, array in zip(signature.results, arrays, strict=True)
+        }
+
+
+def _result(path: Path, port: Port, sizes: Mapping[int | str, int]) -> Plane:
+    shape = tuple(sizes[size] if isinstance(size, str) else size for size in port.shape)
+    dtype = parse_dtype(port.dtype)
+    return Plane(
+        shape, dtype, lambda: Plane.from_bytes(irpa.map_file(path), dtype, shape, port.name).load()
+    )
