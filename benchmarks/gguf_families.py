@@ -13,8 +13,8 @@ import sharktank_like as stl
 from benchmarks.write_gguf import finish
 from sharktank_like.checkpoints.gguf.files import read_parts
 from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import read_tokenizer
-from tests.helpers import TEXT, error, random_tokens
-from tests.test_gguf_families import AS_PUBLISHED, write_family
+from tests.helpers.common import TEXT, error, random_tokens
+from tests.helpers.gguf_files import AS_PUBLISHED, write_family
 
 CASES = {name: {} for name in AS_PUBLISHED if name != "gptj"}  # llama.cpp cannot run it
 CASES["baichuan, 1, 13B"] = {"num_hidden_layers": 40}

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from sharktank_like.tools import cli
-from tests.helpers import compiled, write_llama
+from tests.helpers.common import compiled, write_llama
 
 transformers.logging.disable_progress_bar()
 

@@ -16,7 +16,7 @@ from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.models.layers import Attention, FeedForward
 from sharktank_like.runtime.llm import GenerateOptions
 from sharktank_like.runtime.sampling import Sampling
-from tests.helpers import FP8, reference_model, slow_but
+from tests.helpers.common import FP8, reference_model, slow_but
 
 NEVER_RIGHT = [math.nan, object(), [None], [[1], 2], np.array([1.5, 2]), 1j]
 ODD_NAMES = ["me@corp.com/a=b,c d'\"$x#?[é]\n%s", os.fsdecode(b"caf\xe9"), "-o", "x" * 255]

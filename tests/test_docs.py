@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT, SMOLLM, examples
+from tests.helpers.common import ROOT, SMOLLM, examples
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

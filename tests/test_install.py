@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from tests.helpers import ROOT, write_llama
+from tests.helpers.common import ROOT, write_llama
 
 USERS_SCRIPT = """
 import models, ops, tools

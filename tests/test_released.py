@@ -15,7 +15,7 @@ from sharktank_like.bundle.folder import Bundle
 from sharktank_like.support import records
 from sharktank_like.tools.cli import COMMANDS
 from sharktank_like.types.quantizers import Quantizer
-from tests.helpers import FIXTURES, error, exported
+from tests.helpers.common import FIXTURES, error, exported
 
 FORMAT_1 = FIXTURES / "format_1"
 INTERFACE = json.loads((FORMAT_1 / "interface.json").read_text())

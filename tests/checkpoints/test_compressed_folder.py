@@ -1,0 +1,165 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+import sharktank_like as stl
+from sharktank_like.checkpoints.hf import safetensors_files
+from sharktank_like.checkpoints.writing.compressed_folder import write_compressed_tensors
+from sharktank_like.models.decoder import Model
+from tests.helpers import families
+from tests.helpers.common import (
+    FIXTURES,
+    FP8,
+    TEXT,
+    error,
+    random_tokens,
+    reference_logits,
+    with_leaves,
+    write_llama,
+)
+from tests.helpers.layouts import random_tensor
+from tests.helpers.llamas import LINEAR_ROPE, LLAMA3_ROPE
+from tests.helpers.quantized import SMALL_LLAMA
+
+TOKENS = random_tokens(24)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    sizes = SMALL_LLAMA | {"intermediate_size": 192}
+    return stl.load(write_llama(tmp_path_factory.mktemp("small"), **sizes))
+
+
+def in_layout(dataset, name):
+    leaves = dataset.root_theta.flatten()
+    matrices = [n for n, leaf in leaves.items() if n.startswith("blk") and len(leaf.shape) == 2]
+    return with_leaves(dataset, {n: random_tensor(name, leaves[n].shape) for n in matrices})
+
+
+def check_written(dataset, folder, tolerance=1e-4):
+    write_compressed_tensors(dataset, folder)
+    expected = stl.LLM(dataset).logits(TOKENS)
+    assert error(reference_logits(folder, TOKENS), expected) < tolerance
+    assert error(stl.LLM(folder).logits(TOKENS), expected) < 1e-5
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-tensor", "fp8-weight"])
+def test_transformers_runs_our_fp8(small, scheme, tmp_path):
+    check_written(stl.quantize(small, scheme, exclude="ffn_gate", quantize_head=True), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "fp8 in tiles",
+        "int8 per channel",
+        "int8 in groups of 32",
+        "int4 in groups of 32",
+        "int4 in groups of 128",
+        "int4 per channel",
+        "uint8 in groups of 64",
+    ],
+)
+def test_transformers_runs_every_layout_that_the_format_has(small, layout, tmp_path):
+    check_written(in_layout(small, layout), tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["int8 per channel", "uint8 in groups of 64"])
+def test_int8_activations_differ_only_by_rounding(small, layout, tmp_path):
+    inputs = {"blk.0.ffn_down.q_input": stl.DynamicScaledQuantizer(dtype=torch.int8)}
+    check_written(with_leaves(in_layout(small, layout), inputs), tmp_path, tolerance=0.02)
+
+
+@pytest.mark.parametrize("per_head", [False, True])
+def test_static_scales_of_inputs_and_of_the_cache(per_head, tmp_path):
+    keys = stl.StaticScaledQuantizer(scale=torch.tensor([0.01, 0.02]), dtype=FP8)
+    changes = {"blk.0.attn_k.q_cache": keys} if per_head else {}
+    check_written(with_leaves(stl.load(FIXTURES / "modelopt"), changes), tmp_path)
+
+
+@pytest.mark.parametrize("rope", [LINEAR_ROPE, LLAMA3_ROPE], ids=["linear", "llama3"])
+def test_rope_scaling_is_recovered(rope, tmp_path):
+    source = write_llama(tmp_path / "hf", **SMALL_LLAMA, rope_parameters=rope)
+    check_written(stl.quantize(source, "fp8-weight"), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mistral",
+        "ministral",
+        "qwen",
+        "qwen2, yarn",
+        "qwen3, window per layer, biases, yarn",
+        "internlm2",
+        "gptj",
+        "bloom",
+        "falcon",
+        "falcon, new decoder",
+        "mixtral",
+        "qwen3_moe, normalized, a dense layer",
+    ],
+)
+def test_transformers_runs_each_family(name, tmp_path):
+    source = families.write(name, tmp_path / "hf")
+    check_written(stl.quantize(source, "fp8-weight"), tmp_path / "out")
+
+
+def test_a_large_model_is_split_and_keeps_its_tokenizer(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(safetensors_files, "_SHARD_BYTES", 100_000)
+    check_written(stl.quantize(llama, "fp8-weight"), tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 3
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(tmp_path), Model.of(stl.load(llama))
+    assert theirs.encode(TEXT) == ours.tokenizer.encode(TEXT)
+    assert Model.of(stl.load(tmp_path)).end_tokens == ours.end_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "leaf", "message"),
+    [
+        ("ffn_up.weight", "int5 with offsets", "up_proj is .* 5 bits in groups of 32 with offsets"),
+        ("ffn_up.weight", "int4 with a column index", "up_proj is .* a column index"),
+        ("ffn_up.premul_input", torch.ones(64), "up_proj has a premul_input"),
+        ("ffn_up.weight", torch.ones(192, 64), "up_proj rounds its input, but not its weight"),
+        ("ffn_up.q_input", stl.DynamicScaledQuantizer(dtype=FP8, amax_bound=9), "amax .* to 9"),
+        ("ffn_up.q_input", stl.DynamicScaledQuantizer(dtype=torch.float8_e5m2), "float8_e5m2"),
+    ],
+)
+def test_what_the_format_cannot_hold_is_named(small, name, leaf, message, tmp_path):
+    leaf = random_tensor(leaf, (192, 64)) if isinstance(leaf, str) else leaf
+    dataset = with_leaves(stl.quantize(small, "fp8"), {f"blk.0.{name}": leaf})
+    with pytest.raises(stl.InputError, match=message):
+        write_compressed_tensors(dataset, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "message"),
+    [
+        ("gpt2", "fp8", "cannot hold this architecture"),
+        ("qwen2, yarn's options", "fp8", "rope scaling"),
+        ("bloom", "fp8-tensor", "Q, K and V are one module"),
+        ("mistral", "none", "no weight of this model is quantized"),
+    ],
+)
+def test_a_model_that_the_format_cannot_hold_is_named(name, scheme, message, tmp_path):
+    dataset = stl.quantize(families.write(name, tmp_path / "hf"), scheme)
+    with pytest.raises(stl.InputError, match=message):
+        write_compressed_tensors(dataset, tmp_path / "out")
+
+
+def test_only_an_earlier_output_is_replaced_and_only_by_a_whole_one(small, llama, tmp_path):
+    with pytest.raises(stl.InputError, match="neither an empty folder nor an earlier"):
+        write_compressed_tensors(stl.quantize(small, "fp8"), llama)
+    folder = tmp_path / "out"
+    write_compressed_tensors(stl.quantize(llama, "fp8"), folder)
+    (folder / "README.md").write_text("mine")
+    damaged = with_leaves(small, {"output_norm.weight": torch.full([64], torch.nan)})
+    with pytest.raises(stl.InputError, match="NaN"):
+        write_compressed_tensors(stl.quantize(damaged, "fp8"), folder)
+    assert json.loads((folder / "config.json").read_text())["hidden_size"] == 72
+    write_compressed_tensors(stl.quantize(small, "fp8"), folder)
+    names = {path.name for path in tmp_path.rglob("*")}
+    assert names == {"out", "README.md", "config.json", "model.safetensors"}
