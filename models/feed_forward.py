@@ -66,7 +66,7 @@ class FeedForward:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoE:
     """A router picks `chosen_count` of the experts for each token."""
 
     expert: FeedForward

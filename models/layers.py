@@ -11,7 +11,7 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.models.attention import Attention
-from sharktank_like.models.feed_forward import FeedForward, Mixture
+from sharktank_like.models.feed_forward import FeedForward, MoE
 from sharktank_like.models.nodes import Node, NormNode, SharedInput
 from sharktank_like.models.norm import Norm
 from sharktank_like.models.positions import Rotary
@@ -19,7 +19,9 @@ from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import PageGeometry
 from sharktank_like.types.theta import Theta
 
-__all__ = ["Attention", "Block", "FeedForward", "Mixture", "Norm", "Residual", "Rotary"]
+__all__ = ["Attention", "Block", "FeedForward", "Mixture", "MoE", "Norm", "Residual", "Rotary"]
+
+Mixture = MoE  # its name in release 0.1
 
 Residual = Literal["sequential", "from_norm", "parallel", "parallel_one_norm"]
 """`from_norm` is sequential, but adds each update to the norm's result instead of its input.
@@ -31,7 +33,7 @@ In the parallel forms, the feed-forward layer does not see attention's update.
 @dataclass(frozen=True)
 class Block:
     attention: Attention
-    feed_forward: FeedForward | Mixture
+    feed_forward: FeedForward | MoE
     norm: Norm = Norm()  # noqa: RUF009 (it is frozen)
     residual: Residual = "sequential"
 

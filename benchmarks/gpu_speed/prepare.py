@@ -18,9 +18,9 @@ from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.manifest import Port, gpu_driver_of
 from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.export.compiler import compile_file
-from sharktank_like.export.entries import Entry
+from sharktank_like.export.entries import EntryPoint
 from sharktank_like.export.exporter import trace_stage
-from sharktank_like.export.module import Module, kernel_sources
+from sharktank_like.export.module import ModuleBuilder, kernel_sources
 from sharktank_like.export.paged_llm import StagePlan
 from sharktank_like.export.targets import choose_target
 from sharktank_like.models.step import Step
@@ -73,7 +73,7 @@ def write_modules(
         split_model(model, 1), blocks, options, "bfloat16", "bfloat16", decoder.context_length
     )
     module, stage = trace_stage(plan, 0, origin, target, with_probes=True)
-    timed = Module(target, [model.theta], ["model"], options.block_seq_stride)
+    timed = ModuleBuilder(target, [model.theta], ["model"], options.block_seq_stride)
     kernels = [
         add_timed_entries(timed, phase, launch, launches)
         for phase, length in (("prefill", tokens), ("decode", 1))
@@ -103,7 +103,7 @@ def write_modules(
     )
 
 
-def trace_block(module: Module, model, length: int, context: int) -> list[Launch]:
+def trace_block(module: ModuleBuilder, model, length: int, context: int) -> list[Launch]:
     """With fixed sizes, which give the same tiles as the model's own."""
     trace, block, stride = (
         Trace(module.library),
@@ -119,7 +119,7 @@ def trace_block(module: Module, model, length: int, context: int) -> list[Launch
     return trace.launches
 
 
-def add_timed_entries(module: Module, phase: str, launch: Launch, count: int) -> dict:
+def add_timed_entries(module: ModuleBuilder, phase: str, launch: Launch, count: int) -> dict:
     """One launches the kernel once, and the other `count` times more."""
     pointers = module.library.triton_kernels[launch.kernel][1].pointers
     name, arguments = f"{phase}{len(module.signatures) // 2}", []
@@ -131,7 +131,7 @@ def add_timed_entries(module: Module, phase: str, launch: Launch, count: int) ->
         port = Port(pointer.name, dtype_name(buffer.dtype), buffer.shape)
         arguments.append(records.to_json(port) | {"copies": copies, "is_input": role == "input"})
     for suffix, repeats in (("once", 1), ("often", 1 + count)):
-        entry, choices = Entry(f"{name}_{suffix}", module.library, is_probe=False), []
+        entry, choices = EntryPoint(f"{name}_{suffix}", module.library, is_probe=False), []
         for argument in arguments:
             port = Port(argument["name"], argument["dtype"], tuple(argument["shape"]))
             ports = [replace(port, name=f"{port.name}_{n}") for n in range(argument["copies"])]

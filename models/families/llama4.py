@@ -14,7 +14,7 @@ from sharktank_like.models.families.translation import (
     expert_stacks,
     paired_rotary,
 )
-from sharktank_like.models.layers import Attention, FeedForward, Mixture, Norm
+from sharktank_like.models.layers import Attention, FeedForward, MoE, Norm
 from sharktank_like.ops.attention import Temperature
 
 _DEFAULTS = {
@@ -91,13 +91,13 @@ def _read_temperature(config: Settings) -> Temperature | None:
     return Temperature(config.number("attn_scale", 0.1), config.size("floor_scale", 8192))
 
 
-def _read_feed_forwards(config: Settings, plain: Decoder) -> list[FeedForward | Mixture]:
+def _read_feed_forwards(config: Settings, plain: Decoder) -> list[FeedForward | MoE]:
     expert, count = llama.read_feed_forward(config), len(plain.blocks)
     sizes = config.size("num_local_experts", 16), config.size("num_experts_per_tok", 1)
     step = config.size("interleave_moe_layer_step", 1)
     sparse = config.block_numbers("moe_layers", range(step - 1, count, step))
     return [
-        Mixture(expert, *sizes, "sigmoid", weighs_inputs=True, shared=expert)
+        MoE(expert, *sizes, "sigmoid", weighs_inputs=True, shared=expert)
         if index in sparse
         else llama.read_feed_forward(config, "intermediate_size_mlp")
         for index in range(count)

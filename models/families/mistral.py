@@ -6,7 +6,7 @@ from sharktank_like.models.families import llama
 from sharktank_like.models.families.blocks import with_blocks, with_windows
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Module, Translation, expert_stacks
-from sharktank_like.models.layers import Mixture
+from sharktank_like.models.layers import MoE
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
 _SIZES = llama.SIZES | {"intermediate_size": 14336}
@@ -24,7 +24,7 @@ def translate_mixtral(config: Settings) -> Translation:
     config = config.with_usual_sizes(**_SIZES)
     expert = llama.read_feed_forward(config)
     count = config.size(config.spelling("num_experts", "num_local_experts"), 8)
-    mixture = Mixture(expert, count, config.size("num_experts_per_tok", 2))
+    mixture = MoE(expert, count, config.size("num_experts_per_tok", 2))
     decoder = with_windows(llama.read_decoder(config, lenient=True), config, per_layer=False)
     decoder = with_blocks(decoder, lambda _, block: replace(block, feed_forward=mixture))
     names = {

@@ -7,7 +7,7 @@ from sharktank_like.models.families import llama
 from sharktank_like.models.families.blocks import with_attention, with_blocks, with_windows
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Place, Translation, expert_stacks
-from sharktank_like.models.layers import Block, Mixture
+from sharktank_like.models.layers import Block, MoE
 
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
 _SIZES = llama.SIZES | {"vocab_size": 151936, "intermediate_size": 22016}
@@ -44,7 +44,7 @@ def translate_qwen3_moe(config: Settings) -> Translation:
     if config.get(count_key) == 0:
         return _qwen3(config, decoder, _QWEN3_NAMES)
     expert = llama.read_feed_forward(config, "moe_intermediate_size")
-    mixture = Mixture(
+    mixture = MoE(
         expert,
         config.size(count_key, 128),
         config.size("num_experts_per_tok", 8),

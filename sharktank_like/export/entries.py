@@ -10,7 +10,7 @@ from sharktank_like.ops.emit.tracing import Buffer, Library, Symbol
 from sharktank_like.types.dtypes import dtype_name, parse_dtype
 
 
-class Entry(FencedTrace):
+class EntryPoint(FencedTrace):
     """Comes out twice: as `name$async`, which takes two fences, and as `name`, which waits."""
 
     def __init__(self, name: str, library: Library, *, is_probe: bool) -> None:

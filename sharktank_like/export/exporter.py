@@ -20,7 +20,7 @@ from sharktank_like.bundle.manifest import (
     serving_config,
 )
 from sharktank_like.export.input_rounding import choose_nodes, with_rounded_inputs
-from sharktank_like.export.module import Module, kernel_sources, report_kernels
+from sharktank_like.export.module import ModuleBuilder, kernel_sources, report_kernels
 from sharktank_like.export.paged_llm import StagePlan, add_entries
 from sharktank_like.export.targets import for_devices
 from sharktank_like.models.decoder import Decoder, Model
@@ -106,11 +106,11 @@ def export_model(
 
 def trace_stage(
     plan: StagePlan, number: int, origin: Origin, target: Target, *, with_probes: bool
-) -> tuple[Module, Stage]:
+) -> tuple[ModuleBuilder, Stage]:
     stage = f".stage{number}" if plan.options.pipeline_parallelism_size > 1 else ""
     count = len(plan.ranks)
     suffixes = [stage + (f".rank{rank}" if count > 1 else "") for rank in range(count)]
-    module = Module(
+    module = ModuleBuilder(
         target,
         [r.theta for r in plan.ranks],
         [f"model{s}" for s in suffixes],

@@ -14,7 +14,7 @@ from sharktank_like.bundle.manifest import (
     Signature,
     TapPiece,
 )
-from sharktank_like.export.entries import Entry
+from sharktank_like.export.entries import EntryPoint
 from sharktank_like.export.functions import Body, Function, Inputs, Outputs, structure_of, types_of
 from sharktank_like.export.outlining import OutlinedBlock
 from sharktank_like.ops.emit.specialization import KernelSources
@@ -38,7 +38,7 @@ class Tapped(NamedTuple):
     position: int = 0
 
 
-class Module:
+class ModuleBuilder:
     """Whatever is a sequence here has one item per rank."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Module:
 
     def call(
         self,
-        entry: Entry,
+        entry: EntryPoint,
         name: str,
         key: Hashable,
         body: Body,
@@ -98,11 +98,11 @@ class Module:
             for outputs in callee.call(entry, inputs, parameters)
         ]
 
-    def add_entry(self, entry: Entry, results: Mapping[str, Buffer]) -> None:
+    def add_entry(self, entry: EntryPoint, results: Mapping[str, Buffer]) -> None:
         self._texts[entry.name], self.signatures[entry.name] = entry.finish(results, {})
 
     def add_probe(
-        self, entry: Entry, results: Mapping[str, Buffer], taps: Sequence[Tapped]
+        self, entry: EntryPoint, results: Mapping[str, Buffer], taps: Sequence[Tapped]
     ) -> None:
         numbers = {buffer: number for number, buffer in enumerate(results.values())}
         everything, pieces = dict(results), defaultdict(list)
@@ -166,7 +166,9 @@ class Module:
     def _global(self, rank: int, name: str) -> str:
         return _quoted(f"rank{rank}.{name}" if self.library.device_count > 1 else name)
 
-    def _load(self, entry: Entry, rank: int, recipe: Recipe, theta: Theta, prefix: str) -> Symbol:
+    def _load(
+        self, entry: EntryPoint, rank: int, recipe: Recipe, theta: Theta, prefix: str
+    ) -> Symbol:
         name, planes = f"{prefix}{'+'.join(recipe.leaf_names)}:{recipe.form}", self._planes[rank]
         if name not in planes:
             planes[name] = recipe.pack(*map(theta.tensor, recipe.leaf_names))
@@ -176,7 +178,7 @@ class Module:
         return symbol
 
 
-def kernel_sources(modules: Sequence[Module]) -> KernelSources | None:
+def kernel_sources(modules: Sequence[ModuleBuilder]) -> KernelSources | None:
     kernels = {name: k for module in modules for name, k in module.library.triton_kernels.items()}
     if not kernels:
         return None
@@ -185,7 +187,7 @@ def kernel_sources(modules: Sequence[Module]) -> KernelSources | None:
     return sources_of(kernels)
 
 
-def report_kernels(modules: Sequence[Module]) -> tuple[KernelChoice, ...]:
+def report_kernels(modules: Sequence[ModuleBuilder]) -> tuple[KernelChoice, ...]:
     """Lists the kernels that were chosen, and gives notice of those with a drawback."""
     callers: dict[tuple[str, Kernel], set[str]] = defaultdict(set)
     weights: dict[tuple[str, Kernel], dict[str, None]] = defaultdict(dict)

@@ -12,7 +12,7 @@ IREE 3.14 compiles such a call across devices only with three precautions:
 from collections.abc import Sequence
 from typing import cast
 
-from sharktank_like.export.entries import Entry
+from sharktank_like.export.entries import EntryPoint
 from sharktank_like.export.functions import (
     Function,
     Inputs,
@@ -68,7 +68,7 @@ class OutlinedBlock:
         )
 
     def call(
-        self, entry: Entry, inputs: Sequence[Inputs], parameters: Sequence[Sequence[Symbol]]
+        self, entry: EntryPoint, inputs: Sequence[Inputs], parameters: Sequence[Sequence[Symbol]]
     ) -> list[Outputs]:
         xs, wait = _as_views(entry, [cast(Symbol, own["x"]).buffer for own in inputs])
         views = {buffer.name: view for buffer, view in (entry.in_place | xs).items()}
@@ -103,7 +103,7 @@ def _view_argument(trace: FencedTrace, key: str, rank: int, like: Symbol) -> Sym
     return Symbol(trace, buffer, like.columns)
 
 
-def _as_views(entry: Entry, xs: Sequence[Buffer]) -> tuple[dict[Buffer, str], str]:
+def _as_views(entry: EntryPoint, xs: Sequence[Buffer]) -> tuple[dict[Buffer, str], str]:
     """And their fence. What the block before returned is passed on as it came."""
     if xs[0] in entry.received:
         return {x: entry.received[x][0] for x in xs}, entry.received[xs[0]][1]
@@ -113,7 +113,7 @@ def _as_views(entry: Entry, xs: Sequence[Buffer]) -> tuple[dict[Buffer, str], st
     return {x: entry.export_view(x, rank) for rank, x in enumerate(xs)}, fence
 
 
-def _settle_if_probe(entry: Entry, fence: str) -> None:
+def _settle_if_probe(entry: EntryPoint, fence: str) -> None:
     """There `x` is part of one allocation with the taps, and a part cannot be bound in advance."""
     if entry.is_probe:
         entry.wait_on_host(fence, f"{entry.name} failed")

@@ -7,9 +7,9 @@ from typing import Any
 from sharktank_like import ops
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.manifest import TOKENS_PER_CALL, CachePiece, Extent, Port, gpu_driver_of
-from sharktank_like.export.entries import Entry
+from sharktank_like.export.entries import EntryPoint
 from sharktank_like.export.functions import Body, Inputs
-from sharktank_like.export.module import Module, Tapped
+from sharktank_like.export.module import ModuleBuilder, Tapped
 from sharktank_like.models.step import Step
 from sharktank_like.ops.emit.tracing import Buffer, Symbol
 from sharktank_like.ops.kernels.shared.channels import round_up
@@ -51,7 +51,7 @@ class StagePlan:
         return CachePiece(name, Extent.of(self.blocks), Extent.of(self.ranks[rank].kv_heads))
 
 
-def add_entries(module: Module, plan: StagePlan, *, with_probes: bool) -> None:
+def add_entries(module: ModuleBuilder, plan: StagePlan, *, with_probes: bool) -> None:
     options = plan.options
     entries = [] if options.skip_decode else [("decode", size) for size in options.bs_decode]
     if not options.skip_prefill:
@@ -65,13 +65,13 @@ def add_entries(module: Module, plan: StagePlan, *, with_probes: bool) -> None:
             _add_greedy(module, size, sum(rank.decoder.vocabulary_size for rank in plan.ranks))
 
 
-def _add_greedy(module: Module, size: int, vocabulary_size: int) -> None:
+def _add_greedy(module: ModuleBuilder, size: int, vocabulary_size: int) -> None:
     """Takes another entry's logits where they lie, so that only the best has to leave the GPU."""
 
     def best(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> Sequence[Any]:
         return ops.top_k(given["logits"], 1)
 
-    entry = Entry(f"greedy_bs{size}", module.library, is_probe=False)
+    entry = EntryPoint(f"greedy_bs{size}", module.library, is_probe=False)
     logits = entry.argument(Port("logits", "float32", (size, 1, vocabulary_size)))
     values, indices = module.call(entry, "best", None, best, [{"logits": logits}])[0].results
     module.add_entry(entry, {"values": values.buffer, "indices": indices.buffer})
@@ -85,11 +85,11 @@ class _EntryWriter:
     """Arguments arrive on the first rank, and results leave from it. Each has its own cache."""
 
     def __init__(
-        self, module: Module, plan: StagePlan, kind: str, size: int, is_probe: bool
+        self, module: ModuleBuilder, plan: StagePlan, kind: str, size: int, is_probe: bool
     ) -> None:
         self.module, self.plan, self.kind = module, plan, kind
         self.ranks = range(len(plan.ranks))
-        self.entry = Entry(
+        self.entry = EntryPoint(
             f"{'probe_' * is_probe}{kind}_bs{size}", module.library, is_probe=is_probe
         )
         self.taps: list[Tapped] = []

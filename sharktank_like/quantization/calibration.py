@@ -1,4 +1,4 @@
-"""Calibrates a stage at a time: observe, rescale, round, propagate, write and free."""
+"""Calibrates a subgraph at a time: observe, rescale, round, propagate, write and free."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +13,7 @@ from sharktank_like.quantization.observing import Observer
 from sharktank_like.quantization.report import QuantizationReport
 from sharktank_like.quantization.selection import Plan
 from sharktank_like.quantization.spilling import spill
-from sharktank_like.quantization.stages import Stage, Tensors, stages_of, whole_sequence
+from sharktank_like.quantization.subgraphs import Subgraph, Tensors, subgraphs_of, whole_sequence
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.heap import return_freed_memory
 from sharktank_like.support.reporting import track
@@ -34,19 +34,19 @@ def calibrate(
     report: QuantizationReport,
 ) -> Theta:
     """Applies `plan`, and gives the KV cache the quantizers that `cache` names."""
-    leaves, stages = model.theta.flatten(), stages_of(model.decoder)
+    leaves, subgraphs = model.theta.flatten(), subgraphs_of(model.decoder)
     calibrator = _Calibrator(model, plan, cache, samples, report)
-    for stage in track(stages if "output" in plan else stages[:-1], "Calibrating"):
-        own = [name for name in leaves if _node_of(name, stage) in stage.nodes]
-        before = {name.removeprefix(stage.prefix): leaves.pop(name) for name in own}
-        after = calibrator.advance(stage, before)
-        leaves |= {stage.prefix + name: leaf for name, leaf in after.items()}
+    for subgraph in track(subgraphs if "output" in plan else subgraphs[:-1], "Calibrating"):
+        own = [name for name in leaves if _node_of(name, subgraph) in subgraph.nodes]
+        before = {name.removeprefix(subgraph.prefix): leaves.pop(name) for name in own}
+        after = calibrator.advance(subgraph, before)
+        leaves |= {subgraph.prefix + name: leaf for name, leaf in after.items()}
         return_freed_memory()
     return Theta({name: leaves[name] for name in _in_order(leaves, model)})
 
 
 class _Calibrator:
-    """Holds the samples' residual streams, on the host, as they enter the next stage."""
+    """Holds the samples' residual streams, on the host, as they enter the next subgraph."""
 
     def __init__(
         self,
@@ -64,65 +64,67 @@ class _Calibrator:
         self._rounded = [x.clone() for x in self._floats] if compensates else None
         """The streams of the quantized model, for the schemes that make up for its errors."""
 
-    def advance(self, stage: Stage, leaves: dict[str, Leaf]) -> dict[str, Leaf]:
-        """Returns the stage's leaves, quantized, and moves the streams past it."""
-        names = {node: stage.prefix + node for node in stage.nodes}
+    def advance(self, subgraph: Subgraph, leaves: dict[str, Leaf]) -> dict[str, Leaf]:
+        """Returns the subgraph's leaves, quantized, and moves the streams past it."""
+        names = {node: subgraph.prefix + node for node in subgraph.nodes}
         plan = {node: self._plan[name] for node, name in names.items() if name in self._plan}
         tensors = self._decoded(leaves)
         for node in plan:  # so that every reader of a tap has that tap as its input
             if leaves.pop(f"{node}.premul_input", None):
                 absorbed = tensors.pop(f"{node}.premul_input")
                 tensors[f"{node}.weight"] = tensors[f"{node}.weight"] * absorbed
-        observer = self._observe(stage, plan, Theta(tensors))
+        observer = self._observe(subgraph, plan, Theta(tensors))
 
         kept_cache = self._cache_dtype is None and "attn_v.q_cache" in leaves
-        rescaling = find_rescaling(stage, plan, tensors, observer, ["attn_v"] if kept_cache else [])
+        rescaling = find_rescaling(
+            subgraph, plan, tensors, observer, ["attn_v"] if kept_cache else []
+        )
         for node in rescaling.unfolded:
             self._report.fall_back(names[node], "premul_input, as its factors cannot be folded")
         changes = rescaling.changes(tensors)
         tensors |= changes
         new: dict[str, Leaf] = {name: PrimitiveTensor(x) for name, x in changes.items()}
-        for shared in stage.inputs:
+        for shared in subgraph.inputs:
             for node in (reader for reader in shared.readers if reader in plan):
                 fitter = NodeFitter(names[node], plan[node], self._report)
                 weight, factors = tensors[f"{node}.weight"], rescaling.of_inputs.get(node)
                 fitted = fitter.fit(weight, observer.inputs[shared.tap], factors)
                 new |= {f"{node}.{key}": leaf for key, leaf in fitted.items()}
-        finished = leaves | spill(new | self._cache_quantizers(stage, observer, rescaling))
+        finished = leaves | spill(new | self._cache_quantizers(subgraph, observer, rescaling))
 
-        if self._rounded is not None and stage.block is not None:
+        if self._rounded is not None and subgraph.block is not None:
             del tensors, changes, new, observer
             theta = Theta(self._decoded(finished))
             for x in self._rounded:
-                x.copy_(stage.run(x.to(self._device), theta)[0])
+                x.copy_(subgraph.run(x.to(self._device), theta)[0])
         return finished
 
-    def _observe(self, stage: Stage, plan: Plan, theta: Theta) -> Observer:
-        observer = Observer(stage, plan, self._device)
+    def _observe(self, subgraph: Subgraph, plan: Plan, theta: Theta) -> Observer:
+        observer = Observer(subgraph, plan, self._device)
         for number, x in enumerate(self._floats):
-            result, float_taps = stage.run(x.to(self._device), theta)
+            result, float_taps = subgraph.run(x.to(self._device), theta)
             if not result.square().sum().isfinite():
-                where = stage.prefix.rstrip(".") or "the head"
+                where = subgraph.prefix.rstrip(".") or "the head"
                 raise InputError(
                     f"calibration sample {number + 1} overflows f32 in {where}; "
                     "the weights are damaged"
                 )
             taps = float_taps
             if self._rounded is not None:
-                taps = stage.run(self._rounded[number].to(self._device), theta)[1]
+                taps = subgraph.run(self._rounded[number].to(self._device), theta)[1]
             observer.add(taps, float_taps)
             x.copy_(result)
         return observer
 
     def _cache_quantizers(
-        self, stage: Stage, observer: Observer, rescaling: Rescaling
+        self, subgraph: Subgraph, observer: Observer, rescaling: Rescaling
     ) -> dict[str, Leaf]:
         dtype, quantizers = self._cache_dtype, dict[str, Leaf]()
-        if dtype is None or stage.block is None:
+        if dtype is None or subgraph.block is None:
             return quantizers
         for node, amax in observer.cached_amax.items():
             rescaled = amax / rescaling.of_outputs.get(node, 1)
-            scale = scale_for(rescaled.view(-1, stage.block.attention.head_dim).amax(1), dtype)
+            scale = scale_for(rescaled.view(-1, subgraph.block.attention.head_dim).amax(1), dtype)
             quantizers[f"{node}.q_cache"] = StaticScaledQuantizer(scale=scale, dtype=dtype)
         return quantizers
 
@@ -140,9 +142,9 @@ def _embed(model: Model, tokens: list[int]) -> torch.Tensor:
     return model.decoder.embed(torch.tensor([tokens]), model.theta, step, torch.float32)
 
 
-def _node_of(leaf: str, stage: Stage) -> str | None:
+def _node_of(leaf: str, subgraph: Subgraph) -> str | None:
     node = leaf.rpartition(".")[0]
-    return node.removeprefix(stage.prefix) if node.startswith(stage.prefix) else None
+    return node.removeprefix(subgraph.prefix) if node.startswith(subgraph.prefix) else None
 
 
 def _in_order(leaves: Mapping[str, Leaf], model: Model) -> list[str]:

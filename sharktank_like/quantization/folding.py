@@ -1,4 +1,4 @@
-"""Rescales a stage's channels without changing what it computes.
+"""Rescales a subgraph's channels without changing what it computes.
 
 A factor that multiplies a weight's column has to divide its input. The node that produces the
 input takes that over where it can, for free; elsewhere the reader gets a `premul_input`.
@@ -14,7 +14,7 @@ from sharktank_like.models.nodes import ExpertsNode, NormNode, RouterNode, Share
 from sharktank_like.quantization.balancing import find_factors
 from sharktank_like.quantization.observing import Observer
 from sharktank_like.quantization.selection import Plan
-from sharktank_like.quantization.stages import Stage, Tensors
+from sharktank_like.quantization.subgraphs import Subgraph, Tensors
 
 
 @dataclass
@@ -39,14 +39,18 @@ class Rescaling:
 
 
 def find_rescaling(
-    stage: Stage, plan: Plan, tensors: Tensors, observer: Observer, fixed_outputs: Collection[str]
+    subgraph: Subgraph,
+    plan: Plan,
+    tensors: Tensors,
+    observer: Observer,
+    fixed_outputs: Collection[str],
 ) -> Rescaling:
     """`fixed_outputs` names nodes whose results something else depends on, such as a q_cache."""
     rescaling = Rescaling()
-    for group in _rescaled_together(stage.inputs):
+    for group in _rescaled_together(subgraph.inputs):
         producer = group[0].producer
         readers = [reader for shared in group for reader in shared.readers]
-        routers = [reader for reader in readers if isinstance(stage.nodes[reader], RouterNode)]
+        routers = [reader for reader in readers if isinstance(subgraph.nodes[reader], RouterNode)]
         methods = {r: plan[r].balancing for r in readers if r in plan and plan[r].balancing}
         for method in dict.fromkeys(methods.values()):
             balanced = [reader for reader in methods if methods[reader] == method]
@@ -57,7 +61,7 @@ def find_rescaling(
             if (
                 producer is None
                 or producer in fixed_outputs
-                or not _can_change(producer, stage, plan)
+                or not _can_change(producer, subgraph, plan)
                 or len(balanced) + len(routers) < len(readers)
             ):
                 factors = find_factors(weights, observed.overall, scheme, channels)
@@ -65,8 +69,8 @@ def find_rescaling(
                 rescaling.unfolded += balanced
                 continue
 
-            origins = stage.origins(shared, len(channels)).to(channels.device)
-            if isinstance(stage.nodes[producer], ExpertsNode):
+            origins = subgraph.origins(shared, len(channels)).to(channels.device)
+            if isinstance(subgraph.nodes[producer], ExpertsNode):
                 experts = zip(observed.by_expert, *weights, strict=True)
                 factors = torch.stack([find_factors(w, s, scheme, origins) for s, *w in experts])
             else:
@@ -84,8 +88,8 @@ def _rescaled_together(inputs: list[SharedInput]) -> list[list[SharedInput]]:
     return list(groups.values())
 
 
-def _can_change(producer: str, stage: Stage, plan: Plan) -> bool:
+def _can_change(producer: str, subgraph: Subgraph, plan: Plan) -> bool:
     """An excluded layer stays as it is, and factors on its rows would cost a scale per tensor."""
-    if isinstance(stage.nodes[producer], NormNode):
+    if isinstance(subgraph.nodes[producer], NormNode):
         return True
     return producer in plan and plan[producer].weights_per_channel

@@ -1,4 +1,4 @@
-"""Gathers, from a stage's taps, what its schemes need to know."""
+"""Gathers, from a subgraph's taps, what its schemes need to know."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ from sharktank_like.bundle.scheme_catalog import INT4
 from sharktank_like.models.feed_forward import ROUTER
 from sharktank_like.models.nodes import ExpertsNode, LinearNode, SharedInput
 from sharktank_like.quantization.selection import Plan
-from sharktank_like.quantization.stages import Stage, Tensors
 from sharktank_like.quantization.statistics import Statistics
+from sharktank_like.quantization.subgraphs import Subgraph, Tensors
 
 _ON_THE_WAY_TO_THE_CACHE = {"attn_k": ("attn_k", "attn_k_norm", "rotary_k"), "attn_v": ("attn_v",)}
 
@@ -24,11 +24,11 @@ class Observed:
 
 
 class Observer:
-    def __init__(self, stage: Stage, plan: Plan, device: torch.device) -> None:
-        self._stage = stage
+    def __init__(self, subgraph: Subgraph, plan: Plan, device: torch.device) -> None:
+        self._subgraph = subgraph
         self.inputs = {
-            shared.tap: _unobserved(stage, shared, plan, device)
-            for shared in stage.inputs
+            shared.tap: _unobserved(subgraph, shared, plan, device)
+            for shared in subgraph.inputs
             if any(reader in plan for reader in shared.readers)
         }
         self.cached_amax: Tensors = {}
@@ -51,13 +51,15 @@ class Observer:
                 self.cached_amax[node] = amax.maximum(self.cached_amax.get(node, amax))
 
     def _experts(self, taps: Tensors) -> torch.Tensor:
-        assert self._stage.mixture is not None
-        return self._stage.mixture.route(taps[ROUTER])[1].flatten()
+        assert self._subgraph.mixture is not None
+        return self._subgraph.mixture.route(taps[ROUTER])[1].flatten()
 
 
-def _unobserved(stage: Stage, shared: SharedInput, plan: Plan, device: torch.device) -> Observed:
+def _unobserved(
+    subgraph: Subgraph, shared: SharedInput, plan: Plan, device: torch.device
+) -> Observed:
     readers = [reader for reader in shared.readers if reader in plan]
-    node, schemes = stage.nodes[readers[0]], [plan[reader] for reader in readers]
+    node, schemes = subgraph.nodes[readers[0]], [plan[reader] for reader in readers]
     assert isinstance(node, LinearNode | ExpertsNode)
     gram = any(scheme.codes == INT4 and scheme.needs_calibration for scheme in schemes)
     drift = any(scheme.compensates for scheme in schemes)

@@ -47,7 +47,7 @@ _GetProcAddress = ctypes.CFUNCTYPE(
 )
 
 
-class Library:
+class CudaLibrary:
     """NVIDIA's driver, behind a library of ours with the name that IREE looks for."""
 
     def __init__(self) -> None:
@@ -204,8 +204,8 @@ class Waker:
 
 
 @functools.cache
-def library() -> Library:
-    return Library()
+def library() -> CudaLibrary:
+    return CudaLibrary()
 
 
 def _address_of(callback: Any) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from sharktank_like.models.decoder import Decoder, Model
-from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture
+from sharktank_like.models.layers import Attention, Block, FeedForward, MoE
 from sharktank_like.sharding.axes import SPLIT_INPUTS, SPLIT_OUTPUTS, SPLIT_TAPS, Axis
 from sharktank_like.sharding.cuts import even_cuts, head_cuts, scaled
 from sharktank_like.support.errors import InputError
@@ -76,7 +76,7 @@ def _share_out(block: Block, theta: Theta, size: int) -> list[Share]:
     ]
 
 
-def _dense_parts(layer: FeedForward | Mixture) -> dict[Axis, FeedForward]:
+def _dense_parts(layer: FeedForward | MoE) -> dict[Axis, FeedForward]:
     if isinstance(layer, FeedForward):
         return {Axis.HIDDEN: layer}
     return {Axis.ROUTED: layer.expert} | ({Axis.SHARED: layer.shared} if layer.shared else {})

@@ -11,8 +11,8 @@ import torch
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.manifest import CachePiece, Extent, Port
 from sharktank_like.export.compiler import compile_file
-from sharktank_like.export.entries import Entry
-from sharktank_like.export.module import Module, Tapped, kernel_sources, report_kernels
+from sharktank_like.export.entries import EntryPoint
+from sharktank_like.export.module import ModuleBuilder, Tapped, kernel_sources, report_kernels
 from sharktank_like.export.paged_llm import batch_from
 from sharktank_like.export.targets import choose_target, resolve_target
 from sharktank_like.models.cache import cache_code_type
@@ -130,8 +130,8 @@ def _run(
         return [step.tap(_RESULT, layer(given["x"], theta, step))]
 
     chosen = choose_target(target, gpu_kernels)
-    module = Module(chosen, [theta], [_SCOPE], ExportOptions().block_seq_stride)
-    entry = Entry(_ENTRY, module.library, is_probe=True)
+    module = ModuleBuilder(chosen, [theta], [_SCOPE], ExportOptions().block_seq_stride)
+    entry = EntryPoint(_ENTRY, module.library, is_probe=True)
     inputs = {
         name: entry.argument(
             Port(name, dtype_name(t.dtype), tuple(t.shape)), in_place=name == "cache"

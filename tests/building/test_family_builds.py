@@ -10,7 +10,7 @@ import transformers
 import sharktank_like as stl
 from sharktank_like.checkpoints.tokenizers.tokenizer_files import read_tokenizer
 from sharktank_like.models.decoder import Decoder, Model
-from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture, Norm, Rotary
+from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Norm, Rotary
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.ops.attention import Temperature
 from tests.helpers.common import ROOT, TEXT, error, random_tokens, reference_logits
@@ -32,15 +32,15 @@ EVERY_FEATURE = Decoder(
         ),
         Block(
             Attention(*HEADS, Rotary(width=6, magnitude=1.3), qk_norm=Norm(), chunk=13),
-            Mixture(EXPERT, 4, 2, "sigmoid", weighs_inputs=True, shared=FeedForward(48)),
+            MoE(EXPERT, 4, 2, "sigmoid", weighs_inputs=True, shared=FeedForward(48)),
             residual="parallel",
         ),
         Block(
             Attention(*HEADS, rotary=None, temperature=Temperature(0.4, 7)),
-            Mixture(EXPERT, 4, 2, "softmax_of_all"),
+            MoE(EXPERT, 4, 2, "softmax_of_all"),
             residual="parallel_one_norm",
         ),
-        Block(Attention(*HEADS), Mixture(EXPERT, 4, 2, "softmax_of_chosen")),
+        Block(Attention(*HEADS), MoE(EXPERT, 4, 2, "softmax_of_chosen")),
     ),
     norm=LAYER_NORM,
     learned_positions=True,

@@ -5,7 +5,7 @@ import torch
 
 import sharktank_like as stl
 from sharktank_like import ops
-from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture, Rotary
+from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Rotary
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.validation.layer import run_layer
@@ -67,7 +67,7 @@ def test_routing_prefers_the_first_of_equals(tmp_path):
 
 
 def test_every_product_has_one_declared_input():
-    mixture = Mixture(FeedForward(10), 4, 2, shared=FeedForward(12))
+    mixture = MoE(FeedForward(10), 4, 2, shared=FeedForward(12))
     block = Block(Attention(2, 1, 8), mixture, residual="parallel_one_norm")
     inputs = {shared.tap: shared for shared in block.inputs()}
     readers = [reader for shared in inputs.values() for reader in shared.readers]
@@ -82,7 +82,7 @@ def test_every_product_has_one_declared_input():
         (lambda: Attention(2, 1, 8, window=0), "window must be at least 1"),
         (lambda: Attention(2, 1, 8, slopes=(1.0,)), "1 ALiBi slopes do not fit 2 heads"),
         (lambda: Attention(2, 1, 8, Rotary(width=10)), "a head's 8 channels, not 10"),
-        (lambda: Mixture(FeedForward(8), 2, 3), "cannot choose 3 of 2 experts"),
+        (lambda: MoE(FeedForward(8), 2, 3), "cannot choose 3 of 2 experts"),
     ],
 )
 def test_an_impossible_layer_is_refused(make, message):

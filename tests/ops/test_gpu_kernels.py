@@ -7,7 +7,7 @@ import torch
 
 import sharktank_like as stl
 from sharktank_like import ops
-from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture, Rotary
+from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Rotary
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.models.step import Step
 from sharktank_like.ops.attention import Temperature
@@ -29,11 +29,11 @@ EXPERT = FeedForward(20)
 FEATURES = BLOCKS | {
     "sigmoid routing, a shared expert": Block(
         Attention(2, 2, 8),
-        Mixture(EXPERT, 5, 2, "sigmoid", weighs_inputs=True, shared=FeedForward(12, "gelu_tanh")),
+        MoE(EXPERT, 5, 2, "sigmoid", weighs_inputs=True, shared=FeedForward(12, "gelu_tanh")),
         residual="parallel_one_norm",
     ),
-    "softmax of all experts": Block(Attention(2, 1, 8), Mixture(EXPERT, 7, 3, "softmax_of_all")),
-    "softmax of chosen experts": Block(Attention(2, 1, 8), Mixture(FeedForward(20, "relu"), 4, 2)),
+    "softmax of all experts": Block(Attention(2, 1, 8), MoE(EXPERT, 7, 3, "softmax_of_all")),
+    "softmax of chosen experts": Block(Attention(2, 1, 8), MoE(FeedForward(20, "relu"), 4, 2)),
 }
 
 

@@ -9,7 +9,7 @@ from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.blocks import with_attention, with_blocks
 from sharktank_like.models.families.rope import read_rotary
 from sharktank_like.models.families.settings import Settings
-from sharktank_like.models.layers import Attention, Block, FeedForward, Mixture, Norm, Rotary
+from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Norm, Rotary
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.tokenwise import Activation
@@ -45,7 +45,7 @@ def _llama(config: Settings, vocabulary: int, names: Collection[str]) -> Decoder
         config.expect(expert_used_count=0)
         return decoder
     width = config.size("expert_feed_forward_length", layer.hidden_width)
-    mixture = Mixture(FeedForward(width), *_expert_counts(config))
+    mixture = MoE(FeedForward(width), *_expert_counts(config))
     return with_blocks(decoder, lambda _, block: replace(block, feed_forward=mixture))
 
 
@@ -68,7 +68,7 @@ def _llama4(config: Settings, vocabulary: int, names: Collection[str]) -> Decode
     dense = FeedForward(config.size("feed_forward_length"))
     decoder = _plain(config, vocabulary, dense, _rms_norm(config))
     expert = FeedForward(config.size("expert_feed_forward_length"))
-    mixture = Mixture(expert, *_expert_counts(config), "sigmoid", weighs_inputs=True, shared=expert)
+    mixture = MoE(expert, *_expert_counts(config), "sigmoid", weighs_inputs=True, shared=expert)
     step = config.size("interleave_moe_layer_step")
     config.expect(**{"attention.sliding_window": _LLAMA4_SPAN})
     norm = None if mixture.expert_count == _MAVERICK_EXPERTS else decoder.norm

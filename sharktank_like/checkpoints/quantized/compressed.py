@@ -8,7 +8,7 @@ import torch
 
 from sharktank_like.checkpoints.quantized.fp8 import read_block
 from sharktank_like.checkpoints.quantized.gptq import grouped_weight, take_index
-from sharktank_like.checkpoints.quantized.modules import FLOATS, Module, Reader
+from sharktank_like.checkpoints.quantized.modules import FLOATS, Reader, StoredModule
 from sharktank_like.checkpoints.quantized.scales import (
     COARSER_INPUTS,
     FP8,
@@ -72,7 +72,7 @@ def compressed_tensors(config: Settings) -> Reader:
         groups |= dict.fromkeys(read_targets(section, "targets"), _read_group(section, config))
     ignored, read_cache = read_targets(config, "ignore", []), _cache_reader(config, sections)
 
-    def read(module: Module) -> None:
+    def read(module: StoredModule) -> None:
         has_codes = "weight_packed" in module or module.holds("weight", (*FP8_TYPES, torch.int8))
         target = best_target(module.name, groups) or subclass_target(module.name, groups)
         if best_target(module.name, ignored):
@@ -88,7 +88,7 @@ def compressed_tensors(config: Settings) -> Reader:
     return read
 
 
-def _read_quantized(module: Module, group: _Group | None) -> None:
+def _read_quantized(module: StoredModule, group: _Group | None) -> None:
     if group is None or group.weights is None:
         module.refuse("is quantized, but none of the config_groups targets its weight")
     module.leaves["weight"] = _read_weight(module, group.weights)
@@ -96,7 +96,7 @@ def _read_quantized(module: Module, group: _Group | None) -> None:
         _read_inputs(module, group.inputs)
 
 
-def _read_unquantized(module: Module, group: _Group) -> None:
+def _read_unquantized(module: StoredModule, group: _Group) -> None:
     """A group may round only the inputs."""
     if group.weights is not None or group.inputs is None or not module.holds("weight", FLOATS):
         return
@@ -114,7 +114,7 @@ def _cache_reader(config: Settings, groups: list[Settings]) -> Reader:
     scheme.expect(dynamic=False)
     dtype, is_whole = _activation_type(scheme), _strategy(scheme, _CACHE_STRATEGIES) == "tensor"
 
-    def read(module: Module) -> None:
+    def read(module: StoredModule) -> None:
         for key in ("k_scale", "v_scale") if is_whole else ():
             _require_one_scale(module, key)
         read_cache_scales(module, dtype)
@@ -122,14 +122,14 @@ def _cache_reader(config: Settings, groups: list[Settings]) -> Reader:
     return read
 
 
-def _drop(module: Module, keys: tuple[str, ...], reason: str) -> None:
+def _drop(module: StoredModule, keys: tuple[str, ...], reason: str) -> None:
     if present := [key for key in keys if key in module]:
         module.notices.append(f"stored scales are not used, since {reason}")
     for key in present:
         del module.leaves[key]
 
 
-def _require_one_scale(module: Module, key: str) -> None:
+def _require_one_scale(module: StoredModule, key: str) -> None:
     shape = module.leaves[key].planes["data"].shape if key in module else ()
     if math.prod(shape) != 1:
         module.refuse(f"has {key} of the shape {list(shape)}, but the strategy 'tensor' has one")
@@ -186,7 +186,7 @@ def _activation_type(activations: Settings) -> torch.dtype:
     return _code_type(activations)
 
 
-def _read_inputs(module: Module, inputs: Settings) -> None:
+def _read_inputs(module: StoredModule, inputs: Settings) -> None:
     dtype, strategy = _activation_type(inputs), _input_strategy(inputs)
     if not inputs.flag("dynamic", False):
         _require_one_scale(module, "input_scale")
@@ -198,7 +198,7 @@ def _read_inputs(module: Module, inputs: Settings) -> None:
         module.notices += [COARSER_INPUTS] if strategy == "group" else []
 
 
-def _read_weight(module: Module, group: _Weights) -> PlanarQuantizedTensor:
+def _read_weight(module: StoredModule, group: _Weights) -> PlanarQuantizedTensor:
     shape, codes = _take_codes(module, group)
     scale = take_scale(module, "weight_scale", shape, group.block, any_axis=False)
     planes = {"codes": codes, "scale": scale}
@@ -221,7 +221,7 @@ def _read_weight(module: Module, group: _Weights) -> PlanarQuantizedTensor:
     return grouped_weight(shape, GroupedLayout(group.bits, group.block[1]), planes)
 
 
-def _take_codes(module: Module, group: _Weights) -> tuple[Shape, Plane]:
+def _take_codes(module: StoredModule, group: _Weights) -> tuple[Shape, Plane]:
     """Integers come back unsigned and packed."""
     bits = group.bits
     if group.dtype == FP8:
@@ -244,7 +244,7 @@ def _take_codes(module: Module, group: _Weights) -> tuple[Shape, Plane]:
     return (outputs, inputs), stored.map(pack, size, torch.uint8)
 
 
-def _take_zeros(module: Module, counts: Shape, bits: int) -> Plane:
+def _take_zeros(module: StoredModule, counts: Shape, bits: int) -> Plane:
     rows, groups = counts
     if module.holds("weight_zero_point", [torch.int32]):  # packed down the rows
         words = module.take("weight_zero_point", [torch.int32], (word_count(rows, bits), groups))

@@ -2,7 +2,7 @@
 
 import torch
 
-from sharktank_like.checkpoints.quantized.modules import Module, Reader
+from sharktank_like.checkpoints.quantized.modules import Reader, StoredModule
 from sharktank_like.checkpoints.quantized.scales import PER_ROW, scaled_weight, take_scale
 from sharktank_like.models.families.settings import Settings
 
@@ -14,7 +14,7 @@ def eetq(config: Settings) -> Reader:
     return _read
 
 
-def _read(module: Module) -> None:
+def _read(module: StoredModule) -> None:
     if "weight_scales" not in module and not module.holds("weight", [torch.int8]):
         return
     stored = module.take("weight", [torch.int8], (None, None))

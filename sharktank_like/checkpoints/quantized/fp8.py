@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from sharktank_like.checkpoints.quantized.modules import FLOATS, Module, Reader
+from sharktank_like.checkpoints.quantized.modules import FLOATS, Reader, StoredModule
 from sharktank_like.checkpoints.quantized.scales import (
     COARSER_INPUTS,
     FP8,
@@ -43,7 +43,7 @@ def fbgemm(config: Settings) -> Reader:
         dtype=FP8, amax_bound=config.number("activation_scale_ub", 1200)
     )
 
-    def read(module: Module) -> None:
+    def read(module: StoredModule) -> None:
         if _read_weight(module, PER_ROW):
             module.leaves.pop("input_scale_ub", None)  # a buffer that repeats the config's bound
             module.leaves["q_input"] = inputs
@@ -60,7 +60,7 @@ def plain(config: Settings) -> Reader:
     stated = read_block(config, "weight_block_size") if "weight_block_size" in config else None
     is_left_out = stated is None and not config.is_null("weight_block_size")
 
-    def read(module: Module) -> None:
+    def read(module: StoredModule) -> None:
         block = _USUAL_BLOCK if is_left_out and _has_usual_blocks(module) else stated
         if _read_weight(module, block, "weight_scale_inv" if block else "weight_scale"):
             _read_inputs(module, is_static)
@@ -77,7 +77,7 @@ def modelopt(config: Settings) -> Reader:
     config.section("kv_cache_scheme").expect(num_bits=8, type="float")
     has_cache = "kv_cache_quant_algo" in config or "kv_cache_scheme" in config
 
-    def read(module: Module) -> None:
+    def read(module: StoredModule) -> None:
         if _read_weight(module, PER_TENSOR if is_static else PER_ROW):
             _read_inputs(module, is_static)
         read_cache_scales(module)
@@ -94,7 +94,7 @@ def quark(config: Settings) -> Reader:
     if config.get("layer_type_quant_config"):
         config.refuse("layer_type_quant_config", "name the layers in layer_quant_config instead")
 
-    def read(module: Module) -> None:
+    def read(module: StoredModule) -> None:
         matching = (own for pattern, own in special.items() if fnmatchcase(module.name, pattern))
         next(matching, general)(module)
         read_cache_scales(module)
@@ -114,7 +114,7 @@ def _quark_layer(layer: Settings) -> Reader:
         per = inputs.choice("qscheme", _QUARK_SCOPES)
         dynamic = DynamicScaledQuantizer(dtype=input_type, per=per)
 
-    def read(module: Module) -> None:
+    def read(module: StoredModule) -> None:
         if "weight_scale" in module and module.holds("weight", FLOATS):
             _round_fake_weight(module, weight_type, block)
         elif not _read_weight(module, block):
@@ -135,7 +135,7 @@ def read_block(config: Settings, key: str) -> Shape:
     return tuple(block)
 
 
-def _has_usual_blocks(module: Module) -> bool:
+def _has_usual_blocks(module: StoredModule) -> bool:
     """With no block size, transformers means its usual one, and other producers mean no blocks."""
     if "weight" not in module or "weight_scale_inv" not in module:
         return False
@@ -143,7 +143,9 @@ def _has_usual_blocks(module: Module) -> bool:
     return len(shape) == 2 and counts == block_counts(shape, _USUAL_BLOCK) != (1, 1)
 
 
-def _read_weight(module: Module, block: Shape | None, usual_key: str = "weight_scale") -> bool:
+def _read_weight(
+    module: StoredModule, block: Shape | None, usual_key: str = "weight_scale"
+) -> bool:
     """Whether the module is quantized. `weight_scale_inv` multiplies too, despite its name."""
     key = "weight_scale_inv" if "weight_scale_inv" in module else usual_key
     if key not in module and not module.holds("weight", FP8_TYPES):
@@ -154,14 +156,14 @@ def _read_weight(module: Module, block: Shape | None, usual_key: str = "weight_s
     return True
 
 
-def _read_inputs(module: Module, is_static: bool) -> None:
+def _read_inputs(module: StoredModule, is_static: bool) -> None:
     key = "activation_scale" if "activation_scale" in module else "input_scale"
     module.leaves["q_input"] = (
         take_quantizer(module, key, FP8) if is_static else DynamicScaledQuantizer(dtype=FP8)
     )
 
 
-def _round_fake_weight(module: Module, dtype: torch.dtype, block: Shape) -> None:
+def _round_fake_weight(module: StoredModule, dtype: torch.dtype, block: Shape) -> None:
     """Quark's `fake_quantized` keeps floats, and rounds them with these scales when it runs."""
     floats = module.take("weight", FLOATS, (None, None))
     scale = take_scale(module, "weight_scale", floats.shape, block)
@@ -169,7 +171,7 @@ def _round_fake_weight(module: Module, dtype: torch.dtype, block: Shape) -> None
     module.leaves["weight"] = scaled_weight(codes, scale, block)
 
 
-def _take_experts(module: Module, key: str) -> PlanarQuantizedTensor:
+def _take_experts(module: StoredModule, key: str) -> PlanarQuantizedTensor:
     """Llama 4 stores them as [experts, in, out]. The scales are per output, on either axis."""
     stored = module.take(key, FP8_TYPES, (None, None, None))
     count, inputs, outputs = stored.shape

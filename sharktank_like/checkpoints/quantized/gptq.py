@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from sharktank_like.checkpoints.quantized.modules import FLOATS, Module, Reader
+from sharktank_like.checkpoints.quantized.modules import FLOATS, Reader, StoredModule
 from sharktank_like.checkpoints.quantized.scales import block_counts
 from sharktank_like.checkpoints.quantized.words import unpack_words, word_count, words_to_bytes
 from sharktank_like.models.families.settings import Settings
@@ -39,7 +39,7 @@ def gptq(config: Settings) -> Reader:
     general, special = _read_scheme(config), _read_special_schemes(config)
     varies = bool(config.get("dynamic"))
 
-    def read(module: Module) -> None:
+    def read(module: StoredModule) -> None:
         if "qweight" not in module:
             return
         words = module.take("qweight", _WORDS, (None, None))
@@ -79,7 +79,7 @@ def awq(config: Settings) -> Reader:
         codes = in_order(unpack_words(words, bits, words.shape[1] * 32 // bits).T)
         return codes if bits == 8 else pack_bits(codes, bits)
 
-    def read(module: Module) -> None:
+    def read(module: StoredModule) -> None:
         if "qweight" not in module:
             return
         words, layout = module.take("qweight", _WORDS, (None, None)), GroupedLayout(bits, group)
@@ -115,7 +115,7 @@ def grouped_weight(
 
 
 def take_index(
-    module: Module, key: str, inputs: int, group: int, is_kept: bool = False
+    module: StoredModule, key: str, inputs: int, group: int, is_kept: bool = False
 ) -> dict[str, Plane]:
     """The plane that gives each column's group, unless the columns are in order anyway."""
     index = module.take(key, (torch.int32, torch.int64), (inputs,)).load().int()
@@ -157,7 +157,7 @@ def _read_special_schemes(config: Settings) -> list[tuple[re.Pattern[str], _Sche
     return schemes
 
 
-def _take_groups(module: Module, shape: Shape, layout: GroupedLayout) -> tuple[Plane, Plane]:
+def _take_groups(module: StoredModule, shape: Shape, layout: GroupedLayout) -> tuple[Plane, Plane]:
     """The scales and the stored zero points, as [outputs, groups]."""
     outputs, groups = counts = block_counts(shape, (1, layout.group))
     scale = module.take("scales", FLOATS, (groups, outputs))
@@ -168,7 +168,7 @@ def _take_groups(module: Module, shape: Shape, layout: GroupedLayout) -> tuple[P
     )
 
 
-def _true_zeros(module: Module, stored: Plane, bits: int, less_by: int) -> dict[str, Plane]:
+def _true_zeros(module: StoredModule, stored: Plane, bits: int, less_by: int) -> dict[str, Plane]:
     """Their plane, unless the weight is symmetric."""
     middle, largest = 2 ** (bits - 1), 2**bits - 1
     least, most = map(int, torch.aminmax(stored.load()))

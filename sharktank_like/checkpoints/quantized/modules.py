@@ -17,7 +17,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass
-class Module:
+class StoredModule:
     """A reader takes out the leaves that it understands, and puts ours in their place."""
 
     name: str
@@ -54,21 +54,21 @@ class Module:
         raise InputError(f"{self.name} {problem}")
 
 
-Reader = Callable[[Module], None]
+Reader = Callable[[StoredModule], None]
 
 
 def read_modules(
     tensors: Mapping[str, InferenceTensor], reader: Reader, heading: str
 ) -> dict[str, Leaf]:
-    modules: dict[str, Module] = {}
+    modules: dict[str, StoredModule] = {}
     for name, tensor in tensors.items():
         parent, _, key = name.rpartition(".")
-        modules.setdefault(parent, Module(parent)).leaves[key] = tensor
+        modules.setdefault(parent, StoredModule(parent)).leaves[key] = tensor
     visit(modules.values(), reader, heading)
     return leaves_of(modules.values())
 
 
-def visit(modules: Iterable[Module], action: Reader, heading: str) -> None:
+def visit(modules: Iterable[StoredModule], action: Reader, heading: str) -> None:
     """What many modules have to say, as a problem or a notice, is said once."""
     problems, notices = [], defaultdict(list)
     for module in modules:
@@ -83,7 +83,7 @@ def visit(modules: Iterable[Module], action: Reader, heading: str) -> None:
         notice(f"{message} ({first}{f' and {len(rest)} more' if rest else ''})")
 
 
-def leaves_of(modules: Iterable[Module]) -> dict[str, Leaf]:
+def leaves_of(modules: Iterable[StoredModule]) -> dict[str, Leaf]:
     return {
         f"{module.name}.{key}".removeprefix("."): leaf
         for module in modules

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from sharktank_like.checkpoints.quantized.modules import FLOATS, Module
+from sharktank_like.checkpoints.quantized.modules import FLOATS, StoredModule
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.layouts import WHOLE, ScaledLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
@@ -32,7 +32,7 @@ def block_counts(shape: Shape, block: Shape) -> Shape:
 
 
 def take_scale(
-    module: Module, key: str, shape: Shape, block: Shape | None, any_axis: bool = True
+    module: StoredModule, key: str, shape: Shape, block: Shape | None, any_axis: bool = True
 ) -> Plane:
     """With no `block`, the config does not say, and there is one scale or one per row.
 
@@ -56,13 +56,13 @@ def scaled_weight(codes: Plane, scale: Plane, block: Shape | None = None) -> Pla
     return PlanarQuantizedTensor(codes.shape, layout, {"codes": codes, "scale": scale})
 
 
-def drop_zero_point(module: Module, key: str) -> None:
+def drop_zero_point(module: StoredModule, key: str) -> None:
     """Some producers store one even for symmetric rounding."""
     if key in module and module.leaves.pop(key).planes["data"].load().float().any():
         module.refuse(f"has {key} other than 0, where only symmetric rounding is supported")
 
 
-def take_quantizer(module: Module, key: str, dtype: torch.dtype) -> StaticScaledQuantizer:
+def take_quantizer(module: StoredModule, key: str, dtype: torch.dtype) -> StaticScaledQuantizer:
     scale = module.take(key, FLOATS).load()
     drop_zero_point(module, key.removesuffix("scale") + "zero_point")
     try:
@@ -71,7 +71,7 @@ def take_quantizer(module: Module, key: str, dtype: torch.dtype) -> StaticScaled
         module.refuse(f"has {key} that is not positive and finite")
 
 
-def read_cache_scales(module: Module, dtype: torch.dtype = FP8) -> None:
+def read_cache_scales(module: StoredModule, dtype: torch.dtype = FP8) -> None:
     """They are stored on the attention module, or on its projections."""
     last_name = module.name.rpartition(".")[2]
     is_cached = last_name in ("k_proj", "v_proj")

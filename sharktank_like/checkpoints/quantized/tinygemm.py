@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from sharktank_like.checkpoints.quantized.modules import FLOATS, Module, Reader
+from sharktank_like.checkpoints.quantized.modules import FLOATS, Reader, StoredModule
 from sharktank_like.types.layouts import GroupedLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
 
@@ -16,7 +16,7 @@ _CUDA_ORDER = "int4 tiles are read in CUDA's order; a file that was packed on RO
 def tinygemm(inputs: Mapping[str, int]) -> Reader:
     """`inputs` has the number of inputs that the config gives each module."""
 
-    def read(module: Module) -> None:
+    def read(module: StoredModule) -> None:
         if _FACTORS in module and module.holds("weight", [torch.uint8]):
             module.refuse(
                 "is int4 in the CPU's packing, which depends on the processor that made it"
@@ -34,7 +34,7 @@ def tinygemm(inputs: Mapping[str, int]) -> Reader:
     return read
 
 
-def _read_weight(module: Module) -> PlanarQuantizedTensor:
+def _read_weight(module: StoredModule) -> PlanarQuantizedTensor:
     tiles = module.take("weight", [torch.int32], (None, None, 32, None))
     row_tiles, column_tiles, _, words = tiles.shape
     outputs, inputs = 8 * row_tiles, 32 * words * column_tiles

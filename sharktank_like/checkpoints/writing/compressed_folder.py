@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sharktank_like.checkpoints.hf.safetensors_files import write_safetensors
-from sharktank_like.checkpoints.quantized.modules import Module, leaves_of, visit
+from sharktank_like.checkpoints.quantized.modules import StoredModule, leaves_of, visit
 from sharktank_like.checkpoints.writing.compressing import Options, compress, compress_cache
 from sharktank_like.checkpoints.writing.config import find_config
 from sharktank_like.checkpoints.writing.names import module_of, pattern_of, stored_modules
@@ -38,7 +38,9 @@ def write_compressed_tensors(dataset: Dataset, folder: PathLike) -> None:
     biases = (name for name in model.theta.flatten() if name.endswith(".bias"))
     biased = {pattern_of(name.removesuffix(".bias")) for name in biases}
     config, translation = find_config(model.decoder, biased)
-    modules = {name: Module(name, own) for name, own in stored_modules(model, translation).items()}
+    modules = {
+        name: StoredModule(name, own) for name, own in stored_modules(model, translation).items()
+    }
     config |= {
         "tie_word_embeddings": "output.weight" not in model.theta,
         "dtype": dtype_name(model.theta.tensor("token_embd.weight").dtype),
@@ -100,12 +102,14 @@ def _without_idle_quantizers(model: Model) -> Model:
     return replace(model, theta=theta)
 
 
-def _compress_all(modules: dict[str, Module], model: Model, translation: Translation) -> Options:
+def _compress_all(
+    modules: dict[str, StoredModule], model: Model, translation: Translation
+) -> Options:
     """Returns the `quantization_config`."""
     table, head = (module_of(node, translation)[0] for node in ("token_embd", "output"))
     targets, skipped = defaultdict(list), [] if head in modules else [head]
 
-    def compress_one(module: Module) -> None:
+    def compress_one(module: StoredModule) -> None:
         weight = module.leaves.get("weight")
         is_matrix = isinstance(weight, PrimitiveTensor) and len(weight.shape) == 2
         if module.name == table and not is_matrix:
@@ -134,7 +138,7 @@ def _compress_all(modules: dict[str, Module], model: Model, translation: Transla
 
 
 def _compress_cache(
-    modules: dict[str, Module], model: Model, translation: Translation
+    modules: dict[str, StoredModule], model: Model, translation: Translation
 ) -> Mapping[str, object] | None:
     quantizers = {n: leaf for n, leaf in model.theta.flatten().items() if n.endswith(".q_cache")}
     if not quantizers:
@@ -147,6 +151,6 @@ def _compress_cache(
     for name, quantizer in quantizers.items():
         node = name.removesuffix(".q_cache")
         parent = module_of(node, translation)[0].rpartition(".")[0]
-        attention = modules.setdefault(parent, Module(parent))
+        attention = modules.setdefault(parent, StoredModule(parent))
         scheme = compress_cache(attention, f"{node[-1]}_scale", quantizer, heads)
     return scheme

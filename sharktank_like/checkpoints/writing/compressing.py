@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from sharktank_like.checkpoints.quantized.modules import Module
+from sharktank_like.checkpoints.quantized.modules import StoredModule
 from sharktank_like.checkpoints.quantized.scales import FP8, PER_ROW, PER_TENSOR
 from sharktank_like.checkpoints.quantized.words import pack_words, word_count
 from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
@@ -21,7 +21,7 @@ _SMALLEST_GROUP = 16
 _DIVIDED = "groups must divide a row, so some are split into smaller ones with the same scale"
 
 
-def compress(module: Module) -> Options | None:
+def compress(module: StoredModule) -> Options | None:
     """Replaces the module's leaves. Returns its entry of `config_groups`, if it is quantized."""
     if "premul_input" in module:
         module.refuse("has a premul_input: a scaling that could not be folded into another layer")
@@ -35,7 +35,7 @@ def compress(module: Module) -> Options | None:
     return group | {"input_activations": inputs and _compress_inputs(module, inputs)}
 
 
-def compress_cache(module: Module, key: str, quantizer: Leaf, heads: int | None) -> Options:
+def compress_cache(module: StoredModule, key: str, quantizer: Leaf, heads: int | None) -> Options:
     """`module` is the attention. With `heads`, there is a scale for each."""
     assert isinstance(quantizer, StaticScaledQuantizer)
     scale = quantizer.scale.expand(heads).reshape(-1, 1, 1) if heads else quantizer.scale.view(1)
@@ -43,7 +43,7 @@ def compress_cache(module: Module, key: str, quantizer: Leaf, heads: int | None)
     return _rounding(module, quantizer) | {"strategy": "attn_head" if heads else "tensor"}
 
 
-def _compress_inputs(module: Module, quantizer: Leaf) -> Options:
+def _compress_inputs(module: StoredModule, quantizer: Leaf) -> Options:
     if isinstance(quantizer, StaticScaledQuantizer):
         module.leaves["input_scale"] = PrimitiveTensor(quantizer.scale.view(1))
         return _rounding(module, quantizer) | {"strategy": "tensor"}
@@ -53,13 +53,17 @@ def _compress_inputs(module: Module, quantizer: Leaf) -> Options:
     return _rounding(module, quantizer) | {"strategy": quantizer.per, "dynamic": True}
 
 
-def _rounding(module: Module, quantizer: StaticScaledQuantizer | DynamicScaledQuantizer) -> Options:
+def _rounding(
+    module: StoredModule, quantizer: StaticScaledQuantizer | DynamicScaledQuantizer
+) -> Options:
     if quantizer.dtype not in _TYPES:
         module.refuse(f"rounds {quantizer.describe()}")
     return {"num_bits": 8, "type": _TYPES[quantizer.dtype], "symmetric": True, "dynamic": False}
 
 
-def _compress_weight(module: Module, weight: PlanarQuantizedTensor, has_inputs: bool) -> Options:
+def _compress_weight(
+    module: StoredModule, weight: PlanarQuantizedTensor, has_inputs: bool
+) -> Options:
     bits, block = _measure(module, weight)
     (outputs, inputs), is_float = weight.shape, weight.dtype == FP8
     block, repeats = _dividing(module, block, inputs)
@@ -92,7 +96,7 @@ def _compress_weight(module: Module, weight: PlanarQuantizedTensor, has_inputs: 
     }
 
 
-def _measure(module: Module, weight: PlanarQuantizedTensor) -> tuple[int, Shape]:
+def _measure(module: StoredModule, weight: PlanarQuantizedTensor) -> tuple[int, Shape]:
     """The bits of a code, and the block that shares a scale."""
     layout = weight.layout
     if isinstance(layout, ScaledLayout) and weight.dtype in _TYPES:
@@ -110,11 +114,11 @@ def _measure(module: Module, weight: PlanarQuantizedTensor) -> tuple[int, Shape]
     return bits, block
 
 
-def _refuse_weight(module: Module, weight: PlanarQuantizedTensor) -> NoReturn:
+def _refuse_weight(module: StoredModule, weight: PlanarQuantizedTensor) -> NoReturn:
     module.refuse(f"is {weight.describe()}")
 
 
-def _dividing(module: Module, block: Shape, inputs: int) -> tuple[Shape, int]:
+def _dividing(module: StoredModule, block: Shape, inputs: int) -> tuple[Shape, int]:
     """A block whose groups divide the row, and how many of them make up one of ours."""
     rows, group = block
     if rows != 1 or group == WHOLE or inputs % group == 0:

@@ -12,7 +12,7 @@ from sharktank_like.models.families.blocks import with_attention, with_blocks
 from sharktank_like.models.families.rope import read_rotary
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Translation
-from sharktank_like.models.layers import Block, Mixture, Rotary
+from sharktank_like.models.layers import Block, MoE, Rotary
 from sharktank_like.support.errors import InputError
 
 Options = dict[str, Any]
@@ -73,9 +73,9 @@ def _llama_shaped(
     decoder: Decoder, biased: Collection[str], rope: Options
 ) -> Iterator[tuple[str, Options]]:
     attention, layers = decoder.blocks[0].attention, [b.feed_forward for b in decoder.blocks]
-    mixture = next((layer for layer in layers if isinstance(layer, Mixture)), None)
-    dense = min(layers, key=lambda layer: isinstance(layer, Mixture))
-    dense = dense.expert if isinstance(dense, Mixture) else dense
+    mixture = next((layer for layer in layers if isinstance(layer, MoE)), None)
+    dense = min(layers, key=lambda layer: isinstance(layer, MoE))
+    dense = dense.expert if isinstance(dense, MoE) else dense
     windows = [block.attention.window for block in decoder.blocks]
     shared = {
         "num_key_value_heads": attention.kv_head_count,
@@ -112,7 +112,7 @@ def _layer_normed(
 ) -> Iterator[tuple[str, Options]]:
     block = decoder.blocks[0]
     attention, layer = block.attention, block.feed_forward
-    if isinstance(layer, Mixture):
+    if isinstance(layer, MoE):
         return
     shared = {"layer_norm_epsilon": decoder.norm.epsilon}
     activation = layer.activation.replace("gelu_tanh", "gelu_new")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.layers import Block, Mixture
+from sharktank_like.models.layers import Block, MoE
 from sharktank_like.models.nodes import Node, SharedInput
 from sharktank_like.models.step import Step, Tap
 from sharktank_like.ops.paging import Batch, LayerCache
@@ -17,8 +17,8 @@ Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Stage:
-    """Names are those within the stage: `prefix` makes them the model's."""
+class Subgraph:
+    """Names are those within the subgraph: `prefix` makes them the model's."""
 
     prefix: str
     nodes: Mapping[str, Node]
@@ -32,9 +32,9 @@ class Stage:
         return self.forward(x, theta, taps.setdefault), taps
 
     @property
-    def mixture(self) -> Mixture | None:
+    def mixture(self) -> MoE | None:
         layer = self.block and self.block.feed_forward
-        return layer if isinstance(layer, Mixture) else None
+        return layer if isinstance(layer, MoE) else None
 
     def origins(self, shared: SharedInput, width: int) -> torch.Tensor:
         """For each channel of an input, the channel of its producer that it comes from."""
@@ -46,17 +46,17 @@ class Stage:
         return channels // (sharing * size) * size + channels % size
 
 
-def stages_of(decoder: Decoder) -> list[Stage]:
+def subgraphs_of(decoder: Decoder) -> list[Subgraph]:
     def final_norm(x: torch.Tensor, theta: Theta, tap: Tap) -> torch.Tensor:
         return decoder.norm(x, theta, Step(tap=tap), "output_norm")
 
-    stages = []
+    subgraphs = []
     for index, block in enumerate(decoder.blocks):
         nodes, forward = block.nodes(decoder.width), functools.partial(_run_block, block)
-        stages.append(Stage(f"blk.{index}.", nodes, block.inputs(), forward, block))
+        subgraphs.append(Subgraph(f"blk.{index}.", nodes, block.inputs(), forward, block))
     head = {name: decoder.nodes()[name] for name in ("output_norm", "output")}
     normed = SharedInput("output_norm", ("output",), "output_norm")
-    return [*stages, Stage("", head, [normed], final_norm)]
+    return [*subgraphs, Subgraph("", head, [normed], final_norm)]
 
 
 def whole_sequence(length: int, device: torch.device) -> Batch:
