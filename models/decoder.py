@@ -8,7 +8,6 @@ import torch
 from sharktank_like import ops
 from sharktank_like.models.cache import cache_code_type
 from sharktank_like.models.layers import Block, Norm
-from sharktank_like.models.linear import Projection, apply_fused
 from sharktank_like.models.nodes import (
     LinearNode,
     Node,
@@ -17,6 +16,7 @@ from sharktank_like.models.nodes import (
     TableNode,
     checked,
 )
+from sharktank_like.models.scope import Projection, Scope
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.support import records
@@ -76,7 +76,8 @@ class Decoder:
             x = ops.last_token(x, step.batch)
         x = self.norm(x, theta, step, "output_norm")
         weight = theta.optional_tensor("output.weight") or theta.tensor("token_embd.weight")
-        return apply_fused(x, [Projection.at(theta, "output", weight)], step, torch.float32)[0]
+        head = Projection.at(theta, "output", weight)
+        return Scope(theta, step).fused(x, [head], torch.float32)[0]
 
     def nodes(self) -> dict[str, Node]:
         blocks = {

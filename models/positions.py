@@ -1,4 +1,4 @@
-"""How attention tells positions apart: by turning channels, or by a penalty on distance."""
+"""How attention tells positions apart: by rotary embeddings, or by ALiBi."""
 
 import functools
 import math
@@ -16,9 +16,9 @@ class Rotary:
     divisors: tuple[float, ...] | None = None
     """Slows each frequency down. Linear, Llama 3 and YaRN scaling all come to this."""
     width: int | None = None
-    """How many channels turn, from the start of each head. By default all do."""
+    """How many channels are rotated, from the start of each head. By default all are."""
     magnitude: float = 1.0
-    """Multiplies the channels that turn."""
+    """Multiplies the channels that are rotated."""
 
     def frequencies(self, head_dim: int) -> tuple[float, ...]:
         return _frequencies(self, self.width or head_dim)

@@ -54,7 +54,7 @@ class Compensation:
         return weight + _DRIFT_SHARE * change[:, self.order.argsort()]
 
     def round(self, weight: torch.Tensor, fitter: GridFitter) -> tuple[torch.Tensor, Grid]:
-        """The codes and their grids. Grids are fixed first, so groups stay runs of columns."""
+        """The codes and their grids. Grids are fixed first, so groups stay contiguous."""
         restore, pivots = self.order.argsort(), self.spread.diagonal()
         grid = fitter.clipped(weight, torch.diag(pivots[restore] ** -2))
         scales, zeros = (part[..., 0].T.contiguous() for part in (grid.scale, grid.zero))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from sharktank_like.bundle.scheme_catalog import INT4
-from sharktank_like.models.feed_forward import ROUTER
+from sharktank_like.models.forward import ROUTER
 from sharktank_like.models.nodes import ExpertsNode, LinearNode, SharedInput
 from sharktank_like.quantization.selection import Plan
 from sharktank_like.quantization.statistics import Statistics
@@ -51,8 +51,8 @@ class Observer:
                 self.cached_amax[node] = amax.maximum(self.cached_amax.get(node, amax))
 
     def _experts(self, taps: Tensors) -> torch.Tensor:
-        assert self._subgraph.mixture is not None
-        return self._subgraph.mixture.route(taps[ROUTER])[1].flatten()
+        assert self._subgraph.moe is not None
+        return self._subgraph.moe.route(taps[ROUTER])[1].flatten()
 
 
 def _unobserved(

@@ -40,9 +40,9 @@ def read_samples(model: Model, options: QuantizeOptions) -> list[list[int]]:
     if not samples:
         raise InputError(f"{path} holds no text to calibrate on")
     size = model.decoder.vocabulary_size
-    for token in (token for tokens in samples for token in tokens if not 0 <= token < size):
+    if outside := [token for tokens in samples for token in tokens if not 0 <= token < size]:
         raise InputError(
-            f"{path} gives the token {token}, and the model has tokens 0 to {size - 1}"
+            f"{path} gives the token {outside[0]}, and the model has tokens 0 to {size - 1}"
         )
     if len(samples) < count:
         notice(
@@ -53,7 +53,7 @@ def read_samples(model: Model, options: QuantizeOptions) -> list[list[int]]:
 
 
 def _windows(tokenizer: Tokenizer, text: str, count: int, length: int) -> list[list[int]]:
-    """Consecutive runs of tokens, each after the start token if the model uses one."""
+    """Consecutive windows of tokens, each after the start token if the model uses one."""
     if not text.strip():
         return []
     marked, bare = tokenizer.encode("a"), tokenizer.encode("a", special_tokens=False)

@@ -36,5 +36,5 @@ def plan_schemes(decoder: Decoder, options: QuantizeOptions) -> Plan:
 
 
 def _matching(pattern: str, nodes: Iterable[str]) -> list[str]:
-    """A pattern covers a run of whole parts of a name: `blk.1` is not in `blk.11`."""
+    """A pattern covers whole parts of a name: `blk.1` is not in `blk.11`."""
     return [node for node in nodes if fnmatchcase(f".{node}.weight.", f"*.{pattern}.*")]

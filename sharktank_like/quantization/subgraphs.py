@@ -32,7 +32,7 @@ class Subgraph:
         return self.forward(x, theta, taps.setdefault), taps
 
     @property
-    def mixture(self) -> MoE | None:
+    def moe(self) -> MoE | None:
         layer = self.block and self.block.feed_forward
         return layer if isinstance(layer, MoE) else None
 

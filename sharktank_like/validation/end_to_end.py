@@ -34,7 +34,7 @@ class EndToEnd:
         return checks
 
     def limits_elsewhere(self) -> dict[str, float]:
-        """On another device, a mixture's near ties may go to other experts."""
+        """On another device, an MoE's near ties may go to other experts."""
         here, free = self._limits(self._eager.unrounded), self._limits(self._eager.freely_routed)
         return {entry: max(here[entry], free[entry]) for entry in here}
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sharktank_like.models.feed_forward import ROUTER
+from sharktank_like.models.forward import ROUTER
 from sharktank_like.models.step import Tap
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.runtime.calls import PADDING_PAGE

@@ -10,7 +10,7 @@ import torch
 
 from sharktank_like.bundle.manifest import Manifest
 from sharktank_like.models.decoder import Decoder, Model
-from sharktank_like.models.feed_forward import ROUTER
+from sharktank_like.models.forward import ROUTER
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import LayerCache
 from sharktank_like.runtime.eager import batch_of, decoded_if_it_fits

@@ -112,7 +112,7 @@ class Report:
             yield "Comparing its predictions is inconclusive: rounding alone moves them too far."
 
     def _rows(self) -> Iterator[tuple[str, Check]]:
-        """Each result that failed. Of a stage or a run of blocks that passed, only the worst."""
+        """Each result that failed. Of a stage or a range of blocks that passed, only the worst."""
         failed_stages = {check.stage for check in self.failures}
 
         def row_of(check: Check) -> object:

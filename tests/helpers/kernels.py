@@ -5,7 +5,7 @@ import re
 import torch
 
 from sharktank_like import ops
-from sharktank_like.models.linear import project
+from sharktank_like.models.scope import Scope
 
 
 def every_code(dtype):
@@ -18,7 +18,7 @@ def quantize(x, theta, step):
 
 
 def linear(x, theta, step):
-    return project(x, theta, step, "a")[0]
+    return Scope(theta, step).linear(x, "a")[0]
 
 
 def named(kernels, pattern):

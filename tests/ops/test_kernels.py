@@ -8,7 +8,7 @@ import torch
 import sharktank_like as stl
 from sharktank_like import ops
 from sharktank_like.models.layers import Attention, FeedForward
-from sharktank_like.models.linear import project
+from sharktank_like.models.scope import Scope
 from sharktank_like.types.layouts import WHOLE, Layout, PlaneSpec, ScaledLayout
 from sharktank_like.types.quantizers import CODE_TYPES
 from sharktank_like.validation.layer import run_layer
@@ -102,7 +102,7 @@ def test_fused_projections_keep_their_own_scales(run, tmp_path):
     for name, rows, scale in (("q", 40, 0.01), ("k", 10, 1), ("v", 10, 100)):
         quantizer = stl.StaticScaledQuantizer(scale=scale, dtype=FP8)
         leaves[f"{name}.weight"] = quantizer.quantize(torch.randn(rows, 40) * scale * 50)
-    tap = run(lambda x, theta, step: project(x, theta, step, "q", "k", "v")[2], leaves, x)
+    tap = run(lambda x, theta, step: Scope(theta, step).linear(x, "q", "k", "v")[2], leaves, x)
     assert "q.weight+k.weight+v.weight" in (tmp_path / "layer.mlir").read_text()
     for name in "qkv":
         separate = x @ leaves[f"{name}.weight"].dequantize().T + leaves.get(f"{name}.bias", 0)
