@@ -24,7 +24,7 @@ MOST_INLINED_BLOCKS = 64
 
 @dataclass(frozen=True)
 class StagePlan:
-    """What one module computes: a run of blocks, on all ranks."""
+    """What one module computes: a range of blocks, on all ranks."""
 
     ranks: Sequence[Rank]
     blocks: range

@@ -96,8 +96,9 @@ class Limits:
         ids = np.asarray(tokens)
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             raise InputError("token ids must be a flat list of whole numbers")
-        for token in ids[(ids < 0) | (ids >= self.vocabulary_size)]:
-            raise InputError(f"token {token} is outside the vocabulary of {self.vocabulary_size}")
+        size = self.vocabulary_size
+        if outside := ids[(ids < 0) | (ids >= size)].tolist():
+            raise InputError(f"token {outside[0]} is outside the vocabulary of {size}")
         return ids.tolist()
 
 
@@ -140,8 +141,8 @@ def pages_for(tokens: int, stride: int) -> int:
 
 def allocate_pages(lengths: Sequence[int], stride: int) -> tuple[list[range], int]:
     """Pages for sequences that grow to `lengths`, and the size of a cache that holds them."""
-    runs, end = [], PADDING_PAGE + 1
+    ranges, end = [], PADDING_PAGE + 1
     for length in lengths:
-        runs.append(range(end, end + pages_for(length, stride)))
-        end = runs[-1].stop
-    return runs, end
+        ranges.append(range(end, end + pages_for(length, stride)))
+        end = ranges[-1].stop
+    return ranges, end

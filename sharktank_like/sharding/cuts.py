@@ -32,7 +32,7 @@ def head_cuts(head_count: int, kv_head_count: int, parts: int) -> list[tuple[ran
 
 
 def balanced_cuts(weights: Sequence[int], parts: int) -> list[range]:
-    """Runs, none of them empty, such that the heaviest is as light as it can be."""
+    """Ranges, none of them empty, such that the heaviest is as light as it can be."""
 
     def fill_up_to(limit: int) -> list[range]:
         starts, load = [0], 0

@@ -1,4 +1,4 @@
-"""Pipeline parallelism: every stage gets a run of blocks."""
+"""Pipeline parallelism: every stage gets a range of blocks."""
 
 from sharktank_like.models.decoder import Model
 from sharktank_like.sharding.cuts import balanced_cuts

@@ -53,7 +53,7 @@ def utf8_name(path: Path) -> Iterator[str]:
 def refuse_unfinished(folder: Path, pattern: str) -> None:
     """For a file that is missing: looks for what browsers and download tools leave in its place."""
     for suffix in _UNFINISHED_SUFFIXES:
-        for path in folder.glob(pattern + suffix):
+        if path := next(folder.glob(pattern + suffix), None):
             raise InputError(f"{path} is an unfinished download; let it finish, or start it again")
 
 

@@ -47,7 +47,7 @@ class TensorType:
 
 @dataclass(frozen=True)
 class Entry:
-    """One named run of bytes, which `read` produces only when it is needed."""
+    """One named blob, which `read` produces only when it is needed."""
 
     name: str
     size: int

@@ -1,13 +1,14 @@
 """Frozen dataclasses from JSON, with their types checked.
 
-This stands in for a validation library because running a bundle may need only numpy and IREE.
+msgspec cannot read our untagged unions, and passes over a dataclass's unknown fields; pydantic
+would try each member. Running a bundle also needs only numpy and IREE.
 """
 
-import dataclasses
 import functools
 import json
 import types
 import typing
+from dataclasses import asdict, fields, is_dataclass
 from typing import Any, Literal, TypeVar
 
 from sharktank_like.support.errors import InputError
@@ -18,7 +19,7 @@ _field_types = functools.cache(typing.get_type_hints)
 
 
 def to_json(record: Any) -> dict[str, Any]:
-    return json.loads(json.dumps(dataclasses.asdict(record)))
+    return json.loads(json.dumps(asdict(record)))
 
 
 def from_json(kind: type[T], value: object, where: str) -> T:
@@ -29,8 +30,8 @@ def from_json(kind: type[T], value: object, where: str) -> T:
 def _convert(kind: Any, value: Any, where: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return _convert_union(arguments, value, where)
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return _convert(_member_for(arguments, value), value, where)
+    if is_dataclass(kind) and isinstance(value, dict):
         return _convert_fields(kind, value, where)
     if origin is tuple and isinstance(value, list | tuple):
         return tuple(_convert(arguments[0], v, f"{where}[{i}]") for i, v in enumerate(value))
@@ -44,21 +45,22 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
     raise InputError(f"{where} should be {expected}, not {value!r:.60}")
 
 
-def _convert_union(options: tuple[Any, ...], value: Any, where: str) -> Any:
-    errors = []
+def _member_for(options: tuple[Any, ...], value: object) -> Any:
+    """Stored unions have no tag, so a record is known by its fields. No two members share one."""
+    if value is None and type(None) in options:
+        return type(None)
     for option in options:
-        try:
-            return _convert(option, value, where)
-        except InputError as error:
-            errors.append(error)
-    raise errors[0]
+        names = [f.name for f in fields(option)] if is_dataclass(option) else []
+        if type(value) is option or (isinstance(value, dict) and value.keys() & names):
+            return option
+    return options[0]
 
 
 def _convert_fields(kind: Any, value: dict[str, Any], where: str) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(kind)}
-    for name in value.keys() - fields.keys():
-        raise InputError(f"{where} has an unknown field {name!r}")
-    for name, field in fields.items():
+    known = {field.name: field for field in fields(kind)}
+    if unknown := sorted(value.keys() - known.keys()):
+        raise InputError(f"{where} has an unknown field {unknown[0]!r}")
+    for name, field in known.items():
         if name not in value and field.default is field.default_factory:  # both are MISSING
             raise InputError(f"{where} lacks the field {name!r}")
     hints = _field_types(kind)

@@ -24,8 +24,8 @@ def format_tree(tree: Mapping[str, Any]) -> str:
 
 def format_ranges(numbers: Iterable[int]) -> str:
     """0, 1, 2 and 5 become "0-2,5"."""
-    runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
-    spans = [[number for _, number in run] for _, run in runs]
+    groups = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in group] for _, group in groups]
     return ",".join(str(s[0]) if len(s) == 1 else f"{s[0]}-{s[-1]}" for s in spans)
 
 

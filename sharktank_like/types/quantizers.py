@@ -1,6 +1,5 @@
 """Quantizers: leaves that say how a layer's input, or any other tensor, is rounded."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -19,6 +18,7 @@ CODE_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, tor
 
 SMALLEST_SCALE = 2.0**-100
 """Keeps a row of zeros finite, and every code times its scale clear of f32's denormals."""
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def scale_for(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -78,8 +78,8 @@ class DynamicScaledQuantizer(Quantizer):
         super().__init__(dtype, {}, name)
         if as_text(per, "per") not in ("token", "tensor"):
             raise InputError(f"a dynamic scale is per 'token' or per 'tensor', not {per!r}")
-        if amax_bound is not None and not 0 < as_number(amax_bound, "amax_bound") < math.inf:
-            raise InputError(f"amax_bound must be positive and finite, not {amax_bound}")
+        if amax_bound is not None and not 0 < as_number(amax_bound, "amax_bound") <= _LARGEST:
+            raise InputError(f"amax_bound must be positive, and finite in f32, not {amax_bound}")
         self.per, self.amax_bound = per, amax_bound
 
     def scale_of(self, x: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
@@ -144,7 +144,7 @@ class StaticScaledQuantizer(Quantizer):
 
 
 class RunQuantizer(Quantizer):
-    """int8 with a dynamic scale per run of 32 channels. Export adds it; no dataset holds one."""
+    """int8 with a dynamic scale per group of 32 channels. Export adds it; no dataset holds one."""
 
     LENGTH = 32
 

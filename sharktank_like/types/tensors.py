@@ -78,7 +78,7 @@ class InferenceTensor(Leaf):
         return self.decode_rows(slice(None)).to(dtype)
 
     def slabs(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Runs of rows and their values, so that a large matrix is never decoded all at once."""
+        """Slices of rows and their values, so that a large matrix is never decoded all at once."""
         loaded = self.map_planes(Plane.cached)
         step = max(1, _SLAB_ELEMENTS // math.prod(self.shape[1:]))
         for start in range(0, self.shape[0], step):
@@ -109,7 +109,7 @@ class InferenceTensor(Leaf):
         return plane.map(lambda data: data[rows], (len(rows), *plane.shape[1:]))
 
     def block_sizes(self, axis: int) -> set[int]:
-        """The runs of elements along `axis` that share a value, which a cut had best not divide."""
+        """How many elements along `axis` share a value. A cut had best not divide such a block."""
         return set()
 
 
