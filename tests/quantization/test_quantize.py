@@ -99,7 +99,7 @@ def test_exclude_matches_whole_parts_of_names(tied, pattern, count):
         ({"quantize_kv": "fp8"}, "--quantize-kv takes its scales .* --calibration FILE"),
         ({"scheme": "fp8-static"}, "fp8-static takes its scales .* --calibration FILE"),
         ({"override": {"blk.0": "gptq"}}, "gptq takes its scales"),
-        ({"scheme": "awq", "calibration": ["a text"]}, "the path of a file, not a list"),
+        ({"scheme": "awq", "calibration": ["a text"]}, "calibration should be a path"),
         ({"calibration_samples": 0}, "--calibration-samples takes positive"),
     ],
 )
