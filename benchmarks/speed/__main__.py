@@ -18,19 +18,18 @@ from benchmarks.speed import chart, limits, models
 from benchmarks.speed.runners import LlamaCpp, Ours, Transformers, Work
 
 KINDS = ("f16", "fp8", "Q8_0", "Q4_0", "Q4_K_M")
-GOALS = {
-    Work("Decode", 32, 32): {"f16": 1.3, "fp8": 1.6, "Q8_0": 1.1, "Q4_0": 1.3, "Q4_K_M": 1.1},
-    Work("Prefill of 128", 128): dict.fromkeys(KINDS, 1.4),
-    Work("Prefill of 1024", 1024): dict.fromkeys(KINDS, 1.4),
-    Work("Decode after 2048", 2048, 32): {"Q8_0": 1.1},
-    Work("Decode of 8", 32, 32, sequences=8): {"Q8_0": 1.3},
+WORK = {
+    Work("Decode", 32, 32): KINDS,
+    Work("Prefill of 128", 128): KINDS,
+    Work("Prefill of 1024", 1024): KINDS,
+    Work("Decode after 2048", 2048, 32): ("Q8_0",),
+    Work("Decode of 8", 32, 32, sequences=8): ("Q8_0",),
 }
 HEADER = """\
-| Work | Weights | Ours | llama.cpp | Ratio | Goal | Of the limit | Over `transformers` |
-|---|---|---|---|---|---|---|---|"""
+| Work | Weights | Ours | llama.cpp | Ratio | Of the limit | Over `transformers` |
+|---|---|---|---|---|---|---|"""
 ROW = (
-    "| {work} | {kind} | {ours:.1f} | {theirs:.1f} | {ratio:.2f} | {goal} | {share:.0%} "
-    "| {over_eager:.1f} |"
+    "| {work} | {kind} | {ours:.1f} | {theirs:.1f} | {ratio:.2f} | {share:.0%} | {over_eager:.1f} |"
 )
 
 
@@ -60,8 +59,8 @@ def measure(model: str, args: argparse.Namespace) -> Iterator[dict]:
         limits.Limits(args.folder, args.threads),
         Transformers(checkpoint, args.threads),
     )
-    for work, goals in GOALS.items():
-        kinds = [kind for kind in reversed(goals) if kind in args.kinds]
+    for work, offered in WORK.items():
+        kinds = [kind for kind in reversed(offered) if kind in args.kinds]
         if work.name not in args.work or not kinds:
             continue
         eager_speed = timed(eager, work)
@@ -80,7 +79,6 @@ def measure(model: str, args: argparse.Namespace) -> Iterator[dict]:
                     "model": model,
                     "work": work.name,
                     "kind": kind,
-                    "goal": goals[kind],
                     "ours": ours,
                     "theirs": median(turn["peer"] for turn in turns),
                     "ratio": median(turn[kind] / turn["peer"] for turn in turns),
@@ -95,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    names = [work.name for work in GOALS]
+    names = [work.name for work in WORK]
     parser.add_argument("folder", type=Path, help="keeps the models (14 GB) and the results")
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=models.MODELS)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)

@@ -1,4 +1,4 @@
-"""Draws each row's ratio as a bar, with a mark at its goal."""
+"""Draws each row's ratio as a bar."""
 
 from pathlib import Path
 
@@ -14,10 +14,9 @@ def draw(rows: list[dict], path: Path) -> None:
         for model, plot in zip(models, plots[0], strict=True):
             own = [row for row in reversed(rows) if row["model"] == model]
             labels = [f"{row['work']}, {row['kind']}" for row in own]
-            colours = ["#3b7dd8" if row["ratio"] >= row["goal"] else "#e39b32" for row in own]
-            plot.barh(labels, [row["ratio"] for row in own], color=colours)
-            plot.scatter([row["goal"] for row in own], labels, c="black", marker="|", label="goal")
+            bars = plot.barh(labels, [row["ratio"] for row in own], color="#3b7dd8")
+            plot.bar_label(bars, fmt="%.2f", padding=2)
+            plot.margins(x=0.15)
             plot.axvline(1, color="grey", linewidth=0.8)
             plot.set(title=model, xlabel="our tokens/s over llama.cpp's")
-        plot.legend(loc="upper right")
         figure.savefig(path, metadata={"Date": None, "Creator": None})
