@@ -113,13 +113,13 @@ def _running(bundle: Bundle) -> str:
 def _run_module(manifest: Manifest, number: int) -> str:
     """A pipeline's stages hand their results on in files."""
     stage, entry = manifest.stages[number], manifest.entries[0]
-    driver = manifest.gpu_driver
-    ranks = range(len(stage.devices))
+    driver, count = manifest.gpu_driver or "local-task", len(stage.devices)
+    is_numbered = manifest.gpu_driver and count > 1  # Vulkan, which takes no number, has just one
     words = [
         "iree-run-module",
         f"--module={stage.vmfb}",
         *(f"--parameters={device.scope}={device.archive}" for device in stage.devices),
-        *(f"--device={driver}://{rank}" if driver else "--device=local-task" for rank in ranks),
+        *(f"--device={driver}" + (f"://{rank}" if is_numbered else "") for rank in range(count)),
         f"--function={entry}",
         *(_input(port, stage, number, manifest) for port in stage.entries[entry].arguments),
     ]

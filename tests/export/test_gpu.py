@@ -17,7 +17,7 @@ from sharktank_like.export.machine_code import warn_about
 from sharktank_like.export.targets import GPU_TARGETS, resolve_target
 from sharktank_like.models.decoder import Model
 from sharktank_like.ops.kernels.gpu.weights import to_fnuz
-from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.devices import Placement, runtime_tool
 from sharktank_like.runtime.drivers import find_gpus
 from sharktank_like.support import irpa
 from tests.helpers.common import FP8, ROOT, SMOLLM, TEXT, compiled, exported, slow_but, validate
@@ -244,6 +244,11 @@ def test_a_tiny_model_runs_on_vulkan(one_block, tmp_path):
     output = apart("-m", "tools.build", one_block, "-o", bundle, "--target=vulkan")
     assert "It ran on" in output
     assert "Completion" in output
+    assert "predicts what eager torch did" in apart("-m", "tools.validate", bundle, "--self-check")
+    lines = (bundle / "README.md").read_text().splitlines()
+    program, *flags = next(line for line in lines if "--module=" in line).split()
+    shown = subprocess.run([runtime_tool(program), *flags], cwd=bundle, capture_output=True)
+    assert b"1x1x301xf32=" in shown.stdout, shown.stderr
     gpu_check.record(bundle, recording, prompt_tokens=20, new_tokens=4)
     result = apart("benchmarks/gpu_check.py", "check", bundle, recording, "--repeats=1")
     assert json.loads(result)["passed"]
