@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 
-from sharktank_like.checkpoints.gguf.families import ARCHITECTURES, SECOND_NORM, with_rotary_factors
 from sharktank_like.checkpoints.gguf.files import read_parts
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import read_end_tokens, read_tokenizer
 from sharktank_like.checkpoints.writing.names import pattern_of
 from sharktank_like.models.decoder import Decoder, Model
+from sharktank_like.models.families.gguf_metadata import (
+    ARCHITECTURES,
+    SECOND_NORM,
+    with_rotary_factors,
+)
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
     Module,

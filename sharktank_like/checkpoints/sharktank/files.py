@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sharktank_like.checkpoints.gguf.families import ARCHITECTURES
 from sharktank_like.checkpoints.gguf.model import read_model
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.sharktank.leaves import read_leaf
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families import FAMILIES
+from sharktank_like.models.families.gguf_metadata import ARCHITECTURES
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError, raise_problems
