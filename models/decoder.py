@@ -114,6 +114,8 @@ class Model:
     name: str | None = None
     scheme: str | None = None
     """What `quantize` last applied, if anything."""
+    source_config: dict[str, Any] = field(default_factory=dict)
+    """The Hugging Face config that `decoder` was read from, if there was one."""
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Model":
@@ -133,7 +135,11 @@ class Model:
             records.from_json(
                 dict[str, Any], properties.get("generation_config", {}), "generation_config"
             ),
-            *(str(properties[key]) if properties.get(key) else None for key in (NAME, SCHEME)),
+            name=str(properties[NAME]) if properties.get(NAME) else None,
+            scheme=str(properties[SCHEME]) if properties.get(SCHEME) else None,
+            source_config=records.from_json(
+                dict[str, Any], properties.get("source_config", {}), "source_config"
+            ),
         )
 
     def cache_dtype(self, asked: str | None, default: str) -> str:
@@ -155,5 +161,10 @@ class Model:
             "tokenizer": self.tokenizer and records.to_json(self.tokenizer),
             "end_tokens": list(self.end_tokens),
         }
-        more = {"generation_config": self.generation_config, NAME: self.name, SCHEME: self.scheme}
+        more = {
+            "generation_config": self.generation_config,
+            NAME: self.name,
+            SCHEME: self.scheme,
+            "source_config": self.source_config,
+        }
         return Dataset(properties | {k: v for k, v in more.items() if v}, self.theta)

@@ -1,40 +1,36 @@
-"""A family translates its checkpoints' config into a `Decoder`, and their names into ours."""
+"""A family is one file: what its checkpoints mean as a `Decoder`, and how it is written back."""
 
 from collections.abc import Callable
+from importlib import import_module
 
-from sharktank_like.models.families import (
-    baichuan,
-    bloom,
-    falcon,
-    gpt2,
-    gptj,
-    internlm,
-    llama,
-    llama4,
-    mistral,
-    qwen,
-    qwen2,
-)
+from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Translation
 
-FAMILIES: dict[str, Callable[[Settings], Translation]] = {
-    "baichuan": baichuan.translate,
-    "bloom": bloom.translate,
-    "falcon": falcon.translate,
-    "gpt2": gpt2.translate,
-    "gptj": gptj.translate,
-    "internlm": internlm.translate,
-    "internlm2": internlm.translate_internlm2,
-    "llama": llama.translate,
-    "llama4": llama4.translate_multimodal,
-    "llama4_text": llama4.translate,
-    "ministral": mistral.translate,
-    "mistral": mistral.translate,
-    "mixtral": mistral.translate_mixtral,
-    "qwen": qwen.translate,
-    "qwen2": qwen2.translate,
-    "qwen3": qwen2.translate_qwen3,
-    "qwen3_moe": qwen2.translate_qwen3_moe,
-}
-"""By the `model_type` of `config.json`."""
+_FILES = (  # where several families can hold a model, it is written as the first
+    "llama",
+    "mistral",
+    "qwen2",
+    "gptj",
+    "bloom",
+    "falcon",
+    "baichuan",
+    "gpt2",
+    "internlm",
+    "llama4",
+    "qwen",
+)
+_BUILT_IN: dict[str, Family] = {}
+for _file in _FILES:
+    _BUILT_IN |= import_module(f"{__name__}.{_file}").FAMILIES
+
+FAMILIES: dict[str, Callable[[Settings], Translation]] = dict(_BUILT_IN)
+"""By the `model_type` of `config.json`: a `Family`, or only its `translate`."""
+
+
+def families() -> dict[str, Family]:
+    return _BUILT_IN | {name: each for name, each in FAMILIES.items() if isinstance(each, Family)}
+
+
+def gguf_architectures() -> dict[str, Gguf]:
+    return {each.gguf.architecture: each.gguf for each in families().values() if each.gguf}

@@ -5,24 +5,21 @@ Neither difference is an option: each model ships its own code. We go by what el
 
 from dataclasses import replace
 
+from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import llama
-from sharktank_like.models.families.blocks import with_attention, with_blocks
+from sharktank_like.models.families.blocks import with_alibi
+from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Module, Translation, fused_attention
-from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.support.reporting import notice
 
-_WIDTH_7B, _WIDTH_13B = 4096, 5120
+_WIDTH_7B, _WIDTH_13B, _BLOCKS_13B = 4096, 5120, 40
 _VOCABULARY_1, _VOCABULARY_2 = 64000, 125696
 
 
 def translate(config: Settings) -> Translation:
     decoder = llama.read_decoder(config)
-    attention, width, vocabulary = (
-        decoder.blocks[0].attention,
-        decoder.width,
-        decoder.vocabulary_size,
-    )
+    width, vocabulary = decoder.width, decoder.vocabulary_size
     has_alibi = width == _WIDTH_13B or (
         width != _WIDTH_7B and "max_position_embeddings" not in config
     )
@@ -33,14 +30,21 @@ def translate(config: Settings) -> Translation:
             f" with {'ALiBi' if has_alibi else 'rotary positions'}"
         )
     if has_alibi:
-        slopes = alibi_slopes(attention.head_count)
-        decoder = with_blocks(decoder, lambda _, b: with_attention(b, rotary=None, slopes=slopes))
+        decoder = with_alibi(decoder)
     length = config.size(config.spelling("max_position_embeddings", "model_max_length"), 4096)
     names = {
         **llama.NAMES,
-        **fused_attention("model.layers.{}.self_attn.W_pack", attention),
+        **fused_attention("model.layers.{}.self_attn.W_pack", decoder.blocks[0].attention),
         "output": Module("lm_head", unit_rows=is_second),
     }
     if is_second:
         config.expect(tie_word_embeddings=False)
     return Translation(replace(decoder, context_length=length), names, (), llama.is_tied(config))
+
+
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = llama.read_gguf(config, tensors)
+    return with_alibi(decoder) if len(decoder.blocks) == _BLOCKS_13B else decoder
+
+
+FAMILIES = {"baichuan": Family(translate, Gguf("baichuan", read_gguf, is_paired=True))}

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.layers import Block
+from sharktank_like.models.positions import alibi_slopes
 
 FULL_ATTENTION = {"full_attention": False, "attention": False}  # the second is its older name
 _SLIDING = {**FULL_ATTENTION, "sliding_attention": True}
@@ -18,6 +19,19 @@ def with_blocks(decoder: Decoder, edit: Callable[[int, Block], Block]) -> Decode
 
 def with_attention(block: Block, **changes: Any) -> Block:
     return replace(block, attention=replace(block.attention, **changes))
+
+
+def with_every_block(decoder: Decoder, **changes: Any) -> Decoder:
+    return with_blocks(decoder, lambda _, block: replace(block, **changes))
+
+
+def with_every_attention(decoder: Decoder, **changes: Any) -> Decoder:
+    return with_blocks(decoder, lambda _, block: with_attention(block, **changes))
+
+
+def with_alibi(decoder: Decoder) -> Decoder:
+    slopes = alibi_slopes(decoder.blocks[0].attention.head_count)
+    return with_every_attention(decoder, rotary=None, slopes=slopes)
 
 
 def with_windows(
@@ -40,4 +54,12 @@ def with_windows(
     window = config.size("sliding_window") if any(sliding) else None
     return with_blocks(
         decoder, lambda i, block: with_attention(block, window=window if sliding[i] else None)
+    )
+
+
+def describe_windows(decoder: Decoder, *, per_layer: bool = True) -> Options:
+    windows = [block.attention.window for block in decoder.blocks]
+    kinds = ["sliding_attention" if size else "full_attention" for size in windows]
+    return {"sliding_window": max(windows, key=bool)} | (
+        {"layer_types": kinds} if per_layer else {}
     )

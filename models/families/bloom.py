@@ -1,7 +1,12 @@
 """Bloom: ALiBi, a norm on the embedding, and Q, K and V fused head by head."""
 
+from dataclasses import replace
+
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families import gguf_metadata
+from sharktank_like.models.families.blocks import with_alibi
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Place, Translation, fused_attention
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm
 from sharktank_like.models.positions import alibi_slopes
@@ -45,3 +50,21 @@ def translate(config: Settings) -> Translation:
         skipped = dict.fromkeys(_SLICED_BIASES, reason)
     tied = config.flag("tie_word_embeddings", True)
     return Translation(decoder, names, biased, tied, skipped=skipped)
+
+
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    config.expect(**{"attention.max_alibi_bias": 8})
+    decoder = gguf_metadata.read_layer_normed(config, "gelu_tanh")
+    return replace(with_alibi(decoder), embedding_norm=True)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options:
+    return {
+        "layer_norm_epsilon": decoder.norm.epsilon,
+        "seq_length": decoder.context_length,
+        "apply_residual_connection_post_layernorm": decoder.blocks[0].residual == "from_norm",
+    }
+
+
+_GGUF, _WRITER = Gguf("bloom", read_gguf), Writer("BloomForCausalLM", describe)
+FAMILIES = {"bloom": Family(translate, _GGUF, _WRITER)}

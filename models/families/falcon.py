@@ -1,11 +1,13 @@
 """Falcon: multi-query, the new decoder with grouped queries, and the ALiBi models."""
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import bloom
-from sharktank_like.models.families.rope import read_rotary
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families import bloom, gguf_metadata
+from sharktank_like.models.families.blocks import with_every_block
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.rope import describe_rotary, read_rotary
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation, fused_attention
-from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Residual
+from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Norm, Residual
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.support.limits import MOST_BLOCKS
 
@@ -18,6 +20,10 @@ _SIZES = {
 _PARALLEL_NORMS = {
     "blk.{}.attn_norm": "transformer.h.{}.ln_attn",
     "blk.{}.ffn_norm": "transformer.h.{}.ln_mlp",
+}
+_GGUF_PARALLEL_NORMS = {
+    "blk.{}.attn_norm": "blk.{}.attn_norm_2",
+    "blk.{}.ffn_norm": "blk.{}.attn_norm",
 }
 
 
@@ -65,3 +71,32 @@ def _read_residual(config: Settings, is_new: bool) -> Residual:
         config.refuse("num_ln_in_parallel_attn", "two norms need new_decoder_architecture")
     config.tolerate(num_ln_in_parallel_attn=1)
     return "parallel_one_norm"
+
+
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    residual = "parallel" if "blk.0.attn_norm_2.weight" in tensors else "parallel_one_norm"
+    return with_every_block(gguf_metadata.read_layer_normed(config, "gelu"), residual=residual)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options | None:
+    block = decoder.blocks[0]
+    attention, layer = block.attention, block.feed_forward
+    is_grouped = 1 < attention.kv_head_count < attention.head_count
+    if isinstance(layer, MoE):
+        return None
+    return describe_rotary(decoder) | {
+        "layer_norm_epsilon": decoder.norm.epsilon,
+        "new_decoder_architecture": block.residual == "parallel" or is_grouped,
+        "multi_query": attention.kv_head_count == 1,
+        "num_kv_heads": attention.kv_head_count,
+        "parallel_attn": block.residual != "sequential",
+        "num_ln_in_parallel_attn": 2 if block.residual == "parallel" else 1,
+        "alibi": attention.rotary is None,
+        "bias": "blk.{}.attn_output" in biased,
+        "ffn_hidden_size": layer.hidden_width,
+        "activation": layer.activation.replace("gelu_tanh", "gelu_new"),
+    }
+
+
+_GGUF = Gguf("falcon", read_gguf, names=_GGUF_PARALLEL_NORMS)
+FAMILIES = {"falcon": Family(translate, _GGUF, Writer("FalconForCausalLM", describe))}

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families.blocks import with_attention, with_blocks
+from sharktank_like.models.families import gguf_metadata
+from sharktank_like.models.families.blocks import with_attention, with_blocks, with_every_attention
+from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
     ACTIVATIONS,
@@ -63,3 +65,11 @@ def read_decoder(config: Settings, usual_length: int) -> Decoder:
         norm,
     )
     return Decoder(config.size("vocab_size"), width, length, (block,) * depth, norm)
+
+
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = gguf_metadata.read_layer_normed(config, "gelu_tanh")
+    return replace(with_every_attention(decoder, rotary=None), learned_positions=True)
+
+
+FAMILIES = {"gpt2": Family(translate, Gguf("gpt2", read_gguf), tokenizer_class="GPT2Tokenizer")}

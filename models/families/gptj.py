@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from sharktank_like.models.families import gpt2
-from sharktank_like.models.families.blocks import with_blocks
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families import gguf_metadata, gpt2
+from sharktank_like.models.families.blocks import with_every_block
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation, paired_rotary
-from sharktank_like.models.layers import Rotary
+from sharktank_like.models.layers import MoE, Rotary
 
 _BIASED_NAMES = {
     "blk.{}.attn_norm": "transformer.h.{}.ln_1",
@@ -24,9 +26,7 @@ def translate(config: Settings) -> Translation:
     decoder = gpt2.read_decoder(config, 2048)
     plain = decoder.blocks[0].attention
     attention = replace(plain, rotary=Rotary(width=config.size("rotary_dim", plain.head_dim)))
-    decoder = with_blocks(
-        decoder, lambda _, block: replace(block, attention=attention, residual="parallel_one_norm")
-    )
+    decoder = with_every_block(decoder, attention=attention, residual="parallel_one_norm")
     names = {
         "token_embd": "transformer.wte",
         **paired_rotary(f"{_ATTENTION}.q_proj", f"{_ATTENTION}.k_proj", attention),
@@ -35,3 +35,24 @@ def translate(config: Settings) -> Translation:
         **_BIASED_NAMES,
     }
     return Translation(decoder, names, _BIASED_NAMES, config.flag("tie_word_embeddings", False))
+
+
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = gguf_metadata.read_layer_normed(config, "gelu_tanh")
+    return with_every_block(decoder, residual="parallel_one_norm")
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options | None:
+    rotary, layer = decoder.blocks[0].attention.rotary, decoder.blocks[0].feed_forward
+    if rotary is None or isinstance(layer, MoE):
+        return None
+    return {
+        "layer_norm_epsilon": decoder.norm.epsilon,
+        "rotary_dim": rotary.width,
+        "n_inner": layer.hidden_width,
+        "activation_function": layer.activation.replace("gelu_tanh", "gelu_new"),
+    }
+
+
+_GGUF, _WRITER = Gguf("gptj", read_gguf, is_paired=True), Writer("GPTJForCausalLM", describe)
+FAMILIES = {"gptj": Family(translate, _GGUF, _WRITER, tokenizer_class="GPT2Tokenizer")}

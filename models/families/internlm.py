@@ -1,6 +1,7 @@
 """InternLM, which is Llama with its own options, and InternLM2, which also has its own names."""
 
 from sharktank_like.models.families import llama
+from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Place, Translation, fused_attention
 
@@ -35,3 +36,9 @@ def translate_internlm2(config: Settings) -> Translation:
     )
     biased = llama.ATTENTION_NAMES if config.flag("bias", True) else ()
     return Translation(decoder, _INTERNLM2_NAMES | fused, biased, llama.is_tied(config))
+
+
+FAMILIES = {
+    "internlm": Family(translate),
+    "internlm2": Family(translate_internlm2, Gguf("internlm2", llama.read_gguf, is_paired=True)),
+}

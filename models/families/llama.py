@@ -1,11 +1,17 @@
 """Llama 1 to 3, and the models that share their architecture, such as SmolLM and TinyLlama."""
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families.blocks import FULL_ATTENTION
-from sharktank_like.models.families.rope import read_rotary
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families import gguf_metadata
+from sharktank_like.models.families.blocks import (
+    FULL_ATTENTION,
+    with_every_attention,
+    with_every_block,
+)
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.rope import describe_rotary, read_rotary
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation
-from sharktank_like.models.layers import Attention, Block, FeedForward, Norm
+from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Norm
 from sharktank_like.support.limits import MOST_BLOCKS
 
 ATTENTION_NAMES = {
@@ -77,3 +83,44 @@ def read_feed_forward(config: Settings, width_key: str = "intermediate_size") ->
 
 def is_tied(config: Settings) -> bool:
     return config.flag("tie_word_embeddings", False)
+
+
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    """Also Mistral and Mixtral, and the families that differ only in their biases."""
+    hidden_width = config.size("feed_forward_length")
+    decoder = gguf_metadata.read_rms_normed(config, hidden_width)
+    if config.get("attention.sliding_window"):
+        decoder = with_every_attention(decoder, window=config.size("attention.sliding_window"))
+    if not config.get("expert_count"):
+        config.expect(expert_used_count=0)
+        return decoder
+    expert = FeedForward(config.size("expert_feed_forward_length", hidden_width))
+    moe = MoE(expert, config.size("expert_count"), config.size("expert_used_count"))
+    return with_every_block(decoder, feed_forward=moe)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options:
+    biases = {
+        "attention_bias": "blk.{}.attn_output" in biased,
+        "mlp_bias": "blk.{}.ffn_up" in biased,
+    }
+    return describe_decoder(decoder) | biases
+
+
+def describe_decoder(decoder: Decoder) -> Options:
+    """The inverse of `read_decoder`. With no dense layer, an expert gives the width."""
+    attention, layers = decoder.blocks[0].attention, [b.feed_forward for b in decoder.blocks]
+    layer = min(layers, key=lambda layer: isinstance(layer, MoE))
+    dense = layer.expert if isinstance(layer, MoE) else layer
+    return {
+        "num_key_value_heads": attention.kv_head_count,
+        "head_dim": attention.head_dim,
+        "intermediate_size": dense.hidden_width,
+        "hidden_act": dense.activation.replace("gelu_tanh", "gelu_pytorch_tanh"),
+        "rms_norm_eps": decoder.norm.epsilon,
+        **describe_rotary(decoder),
+    }
+
+
+_GGUF = Gguf("llama", read_gguf, is_paired=True)
+FAMILIES = {"llama": Family(translate, _GGUF, Writer("LlamaForCausalLM", describe))}

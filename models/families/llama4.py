@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import llama
-from sharktank_like.models.families.blocks import FULL_ATTENTION, with_blocks
+from sharktank_like.models.families import gguf_metadata, llama
+from sharktank_like.models.families.blocks import FULL_ATTENTION, with_attention, with_blocks
+from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
     Place,
@@ -14,9 +15,11 @@ from sharktank_like.models.families.translation import (
     expert_stacks,
     paired_rotary,
 )
-from sharktank_like.models.layers import Attention, FeedForward, MoE, Norm
+from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Norm
 from sharktank_like.ops.attention import Temperature
 
+_CHUNK, _NO_ROPE_INTERVAL, _MAVERICK_EXPERTS = 8192, 4, 128
+_UNWEIGHTED = ("blk.{}.attn_q_norm", "blk.{}.attn_k_norm")
 _DEFAULTS = {
     "num_key_value_heads": 8,
     "head_dim": 128,
@@ -24,7 +27,7 @@ _DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 5e5,
     "intermediate_size_mlp": 16384,
-    "attention_chunk_size": 8192,
+    "attention_chunk_size": _CHUNK,
 }
 _SIZES = {
     "vocab_size": 202048,
@@ -57,30 +60,30 @@ def translate(config: Settings, prefix: str = "") -> Translation:
         _names(prefix, attention, config.size("intermediate_size")),
         llama.ATTENTION_NAMES if config.flag("attention_bias", False) else (),
         llama.is_tied(config),
-        {f"blk.{{}}.attn_{letter}_norm": torch.ones(attention.head_dim) for letter in "qk"},
+        dict.fromkeys(_UNWEIGHTED, torch.ones(attention.head_dim)),
     )
 
 
 def _read_attentions(config: Settings, plain: Decoder) -> list[Attention]:
-    turning = plain.blocks[0].attention
-    still = replace(turning, rotary=None, temperature=_read_temperature(config))
+    rope = plain.blocks[0].attention
+    no_rope = replace(rope, rotary=None, temperature=_read_temperature(config))
     if config.flag("use_qk_norm", True):
-        # Its norm comes after rotary and has no weights. Turning keeps a head's length, so the norm
+        # Its norm comes after rotary and has no weights. Rotary keeps a head's length, so the norm
         # can come first, and then it cancels rotary's magnitude everywhere but in its epsilon.
-        assert turning.rotary is not None
-        norm = Norm(plain.norm.epsilon / turning.rotary.magnitude**2)
-        turning = replace(turning, rotary=replace(turning.rotary, magnitude=1.0), qk_norm=norm)
+        assert rope.rotary is not None
+        norm = Norm(plain.norm.epsilon / rope.rotary.magnitude**2)
+        rope = replace(rope, rotary=replace(rope.rotary, magnitude=1.0), qk_norm=norm)
 
-    interval = config.size("no_rope_layer_interval", 4)
+    interval = config.size("no_rope_layer_interval", _NO_ROPE_INTERVAL)
     usual = [(index + 1) % interval != 0 for index in range(len(plain.blocks))]
     # 1 means with rotary. A model that was cut short may still list the layers that it lost.
-    turns = config.per_block("no_rope_layers", {0: False, 1: True}, usual, may_be_longer=True)
+    has_rope = config.per_block("no_rope_layers", {0: False, 1: True}, usual, may_be_longer=True)
     has_chunks = "attention_chunk_size" in config
-    chunked = config.per_block("layer_types", _CHUNKED, [has_chunks and turn for turn in turns])
+    chunked = config.per_block("layer_types", _CHUNKED, [has_chunks and each for each in has_rope])
     chunks = [config.size("attention_chunk_size") if each else None for each in chunked]
     return [
-        replace(turning if turn else still, chunk=chunk)
-        for turn, chunk in zip(turns, chunks, strict=True)
+        replace(rope if is_rotary else no_rope, chunk=chunk)
+        for is_rotary, chunk in zip(has_rope, chunks, strict=True)
     ]
 
 
@@ -117,3 +120,26 @@ def _names(prefix: str, attention: Attention, expert_width: int) -> dict[str, Pl
         "blk.{}.ffn_gate_inp": f"{layer}.router",
         **expert_stacks(experts, experts, projections, expert_width, transposed=True),
     }
+
+
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    """The files record neither the chunks nor which layers have rotary: those are as published."""
+    decoder = gguf_metadata.read_rms_normed(config, config.size("feed_forward_length"))
+    expert = FeedForward(config.size("expert_feed_forward_length"))
+    counts = config.size("expert_count"), config.size("expert_used_count")
+    moe = MoE(expert, *counts, "sigmoid", weighs_inputs=True, shared=expert)
+    step = config.size("interleave_moe_layer_step")
+    config.expect(**{"attention.sliding_window": _CHUNK})
+    norm = None if moe.expert_count == _MAVERICK_EXPERTS else decoder.norm
+
+    def edit(index: int, block: Block) -> Block:
+        block = block if (index + 1) % step else replace(block, feed_forward=moe)
+        if (index + 1) % _NO_ROPE_INTERVAL:
+            return with_attention(block, qk_norm=norm, chunk=_CHUNK)
+        return with_attention(block, rotary=None, temperature=Temperature(0.1, _CHUNK))
+
+    return with_blocks(decoder, edit)
+
+
+_GGUF = Gguf("llama4", read_gguf, is_paired=True, unweighted=_UNWEIGHTED)
+FAMILIES = {"llama4": Family(translate_multimodal), "llama4_text": Family(translate, _GGUF)}

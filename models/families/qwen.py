@@ -1,6 +1,8 @@
 """The first Qwen: Llama's mathematics under GPT-2's names."""
 
 from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families import gguf_metadata
+from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.rope import notice_unscaled
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Place, Translation, fused_attention
@@ -30,8 +32,8 @@ def translate(config: Settings) -> Translation:
     head_dim, length = config.size("kv_channels", width // heads), config.size("seq_length")
     if options := [option for option in _LONG_CONTEXT_OPTIONS if config.flag(option, True)]:
         notice_unscaled(f"the scaling of {' and '.join(options)}", length)
-    turning = int(head_dim * config.number("rotary_pct", 1))
-    rotary = Rotary(config.number("rotary_emb_base", 10000), width=turning)
+    rotary_width = int(head_dim * config.number("rotary_pct", 1))
+    rotary = Rotary(config.number("rotary_emb_base", 10000), width=rotary_width)
     scale = None if config.flag("scale_attn_weights", True) else 1.0
     attention = Attention(heads, heads, head_dim, rotary, scale=scale)
     norm = Norm(config.number("layer_norm_epsilon", 1e-6))
@@ -43,3 +45,10 @@ def translate(config: Settings) -> Translation:
     biased = fused if config.flag("no_bias", True) else fused | _OPTIONALLY_BIASED
     decoder = Decoder(config.size("vocab_size"), width, length, blocks, norm)
     return Translation(decoder, _NAMES | fused, biased, config.flag("tie_word_embeddings", False))
+
+
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    return gguf_metadata.read_rms_normed(config, config.size("feed_forward_length") // 2)
+
+
+FAMILIES = {"qwen": Family(translate, Gguf("qwen", read_gguf))}

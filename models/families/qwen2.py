@@ -1,11 +1,18 @@
 """Qwen2, with biases on Q, K and V; Qwen3, with norms on Q and K instead; and Qwen3-MoE."""
 
 from dataclasses import replace
+from functools import partial
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import llama
-from sharktank_like.models.families.blocks import with_attention, with_blocks, with_windows
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.blocks import (
+    describe_windows,
+    with_blocks,
+    with_every_attention,
+    with_windows,
+)
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Place, Translation, expert_stacks
 from sharktank_like.models.layers import Block, MoE
 
@@ -44,21 +51,18 @@ def translate_qwen3_moe(config: Settings) -> Translation:
     if config.get(count_key) == 0:
         return _qwen3(config, decoder, _QWEN3_NAMES)
     expert = llama.read_feed_forward(config, "moe_intermediate_size")
-    mixture = MoE(
-        expert,
-        config.size(count_key, 128),
-        config.size("num_experts_per_tok", 8),
-        "softmax_of_chosen" if config.flag("norm_topk_prob", False) else "softmax_of_all",
-    )
+    counts = config.size(count_key, 128), config.size("num_experts_per_tok", 8)
+    is_normalized = config.flag("norm_topk_prob", False)
+    moe = MoE(expert, *counts, "softmax_of_chosen" if is_normalized else "softmax_of_all")
     step, dense = config.size("decoder_sparse_step", 1), config.block_numbers("mlp_only_layers", ())
 
-    def mix(index: int, block: Block) -> Block:
+    def with_moe(index: int, block: Block) -> Block:
         is_dense = index in dense or (index + 1) % step
-        return block if is_dense else replace(block, feed_forward=mixture)
+        return block if is_dense else replace(block, feed_forward=moe)
 
     projections = ("gate_proj", "up_proj", "down_proj")
     stacks = expert_stacks(_EXPERTS, _EXPERTS, projections, expert.hidden_width)
-    return _qwen3(config, with_blocks(decoder, mix), _QWEN3_NAMES | stacks)
+    return _qwen3(config, with_blocks(decoder, with_moe), _QWEN3_NAMES | stacks)
 
 
 def _read_dense(config: Settings) -> Decoder:
@@ -69,6 +73,51 @@ def _read_dense(config: Settings) -> Decoder:
 
 
 def _qwen3(config: Settings, decoder: Decoder, names: dict[str, Place]) -> Translation:
-    decoder = with_blocks(decoder, lambda _, block: with_attention(block, qk_norm=block.norm))
+    decoder = with_every_attention(decoder, qk_norm=decoder.norm)
     biased = llama.ATTENTION_NAMES if config.flag("attention_bias", False) else ()
     return Translation(decoder, names, biased, llama.is_tied(config))
+
+
+def read_qwen3_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = llama.read_gguf(config, tensors)
+    return with_every_attention(decoder, qk_norm=decoder.norm)
+
+
+def describe(decoder: Decoder, biased: set[str], per_layer: bool = True) -> Options:
+    options = llama.describe_decoder(decoder) | describe_windows(decoder, per_layer=per_layer)
+    if decoder.blocks[0].attention.qk_norm:  # Qwen2's biases are not an option
+        options["attention_bias"] = "blk.{}.attn_output" in biased
+    return options | {"use_sliding_window": options["sliding_window"] is not None}
+
+
+def describe_qwen3_moe(decoder: Decoder, biased: set[str]) -> Options | None:
+    layers = [block.feed_forward for block in decoder.blocks]
+    moe = next((layer for layer in layers if isinstance(layer, MoE)), None)
+    if moe is None:
+        return None
+    return describe(decoder, biased, per_layer=False) | {
+        "num_experts": moe.expert_count,
+        "num_experts_per_tok": moe.chosen_count,
+        "moe_intermediate_size": moe.expert.hidden_width,
+        "norm_topk_prob": moe.weighting == "softmax_of_chosen",
+        "mlp_only_layers": [index for index, layer in enumerate(layers) if layer != moe],
+    }
+
+
+_family = partial(Family, tokenizer_class="Qwen2Tokenizer")
+FAMILIES = {
+    "qwen2": _family(
+        translate,
+        Gguf("qwen2", llama.read_gguf),
+        Writer("Qwen2ForCausalLM", describe),
+        forces_tokenizer=True,
+    ),
+    "qwen3": _family(
+        translate_qwen3, Gguf("qwen3", read_qwen3_gguf), Writer("Qwen3ForCausalLM", describe)
+    ),
+    "qwen3_moe": _family(
+        translate_qwen3_moe,
+        Gguf("qwen3moe", read_qwen3_gguf),
+        Writer("Qwen3MoeForCausalLM", describe_qwen3_moe),
+    ),
+}

@@ -4,12 +4,15 @@ import math
 
 import torch
 
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.positions import Rotary
+from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
 
 _KINDS = {kind: kind for kind in ("default", "linear", "dynamic", "llama3", "yarn")}
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_USUAL_LENGTHS = [2**power for power in range(3, 21)]
 
 
 def read_rotary(config: Settings, dim: int, *, lenient: bool = False) -> tuple[Rotary, int]:
@@ -50,6 +53,36 @@ def read_rotary(config: Settings, dim: int, *, lenient: bool = False) -> tuple[R
     return rotary, length
 
 
+def describe_rotary(decoder: Decoder) -> Options:
+    """The inverse of `read_rotary`, for a dataset that has only what the scaling came to.
+
+    YaRN rounds its blend to whole channels, so the original length cannot be solved for. The usual
+    lengths are tried instead.
+    """
+    rotary, dim = decoder.blocks[0].attention.rotary, decoder.blocks[0].attention.head_dim
+    if rotary is None or (rotary.divisors is None and rotary.magnitude == 1):
+        return {"rope_theta": rotary.base} if rotary else {}
+    divisors = rotary.divisors or (1.0,) * (dim // 2)
+    factor = round(max(divisors), 4)
+    llama3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    yarn = {"rope_type": "yarn", "attention_factor": rotary.magnitude}
+    scalings: list[Options] = [{"rope_type": "linear"}]
+    for length in (*_USUAL_LENGTHS, max(1, round(decoder.context_length / max(factor, 1)))):
+        scalings += [llama3 | {_ORIGINAL_LENGTH: length}, yarn | {_ORIGINAL_LENGTH: length}]
+    for scaling in scalings:
+        options = {"rope_theta": rotary.base, "rope_scaling": scaling | {"factor": factor}}
+        found, _ = read_rotary(Settings(options, "the rope scaling"), dim)
+        pairs = zip(
+            (found.magnitude, *(found.divisors or ())), (rotary.magnitude, *divisors), strict=False
+        )
+        if all(math.isclose(ours, theirs, rel_tol=1e-5) for ours, theirs in pairs):
+            return options
+    raise InputError(
+        "no config can be written for this model's rope scaling: it is not linear, "
+        "or Llama 3's or YaRN's with their usual settings"
+    )
+
+
 def notice_unscaled(option: str, length: int) -> None:
     """For options that change nothing up to `length`, and past it would change cached keys."""
     notice(f"{option} only acts past {length} tokens, which we take as the end of the context")
@@ -60,10 +93,10 @@ def _original_length(config: Settings, rope: Settings, length: int) -> int:
 
 
 def _llama3(rope: Settings, plain: Rotary, dim: int, original_length: int) -> Rotary:
-    """Channels that turned often within the original context stay; slow ones are slowed more."""
+    """Channels with many cycles within the original context stay; slow ones are slowed more."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    turns = torch.tensor(plain.frequencies(dim), dtype=torch.float64) * original_length / math.tau
-    kept = (turns > low).double() if high <= low else ((turns - low) / (high - low)).clamp(0, 1)
+    cycles = torch.tensor(plain.frequencies(dim), dtype=torch.float64) * original_length / math.tau
+    kept = (cycles > low).double() if high <= low else ((cycles - low) / (high - low)).clamp(0, 1)
     return Rotary(plain.base, _divisors(kept, rope.number("factor")))
 
 
@@ -72,16 +105,14 @@ def _yarn(rope: Settings, base: float, dim: int, original_length: int, factor: f
     if base <= 1:
         rope.refuse("rope_theta", "YaRN needs a base above 1")
 
-    def channel_turning(times: float) -> float:
-        return dim / 2 * math.log(original_length / (times * math.tau), base)
+    def channel_at(key: str, default: float) -> float:
+        cycles = default if rope.get(key) == 0 else rope.number(key, default)
+        return dim / 2 * math.log(original_length / (cycles * math.tau), base)
 
     def sharpening(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    def turns(key: str, default: float) -> float:
-        return default if rope.get(key) == 0 else rope.number(key, default)
-
-    first, last = channel_turning(turns("beta_fast", 32)), channel_turning(turns("beta_slow", 1))
+    first, last = channel_at("beta_fast", 32), channel_at("beta_slow", 1)
     if rope.flag("truncate", not rope.is_null("truncate")):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dim - 1)

@@ -9,15 +9,14 @@ from sharktank_like.support.limits import LARGEST_SIZE
 from sharktank_like.support.reporting import notice
 
 T = TypeVar("T")
-
-NO_EFFECT = "it changes nothing in transformers"
+Options = dict[str, Any]
 
 
 class Settings:
     """An option that is null counts as absent. One with no default is required."""
 
     def __init__(self, values: Mapping[str, Any], origin: str, prefix: str = "") -> None:
-        self._given = values
+        self.given = values
         self._values = {key: value for key, value in values.items() if value is not None}
         self._origin, self._prefix = origin, prefix
         self._read: set[str] = set()
@@ -28,7 +27,7 @@ class Settings:
 
     def with_defaults(self, **defaults: object) -> "Settings":
         """For options that are left out. One that is null stays so, which may turn it off."""
-        result = Settings({**defaults, **self._given}, self._origin, self._prefix)
+        result = Settings({**defaults, **self.given}, self._origin, self._prefix)
         result._usual_sizes = self._usual_sizes
         return result
 
@@ -39,7 +38,7 @@ class Settings:
         return result
 
     def is_null(self, key: str) -> bool:
-        return key in self._given and key not in self._values
+        return key in self.given and key not in self._values
 
     def spelling(self, *keys: str) -> str:
         """The first of an option's names that is used here, or else the last."""
@@ -133,10 +132,10 @@ class Settings:
         return sorted(self._values.keys() - self._read - set(harmless))
 
     def refuse_unread(self, *harmless: str) -> None:
-        for key in self.unread(*harmless):
-            self.refuse(key, "it may change what the model computes")
+        if unread := self.unread(*harmless):
+            self.refuse(unread[0], "it may change what the model computes")
 
-    def ignore(self, key: str, reason: str = NO_EFFECT) -> None:
+    def ignore(self, key: str, reason: str = "it changes nothing in transformers") -> None:
         notice(f"{self._describe(key)} is not used; {reason}")
 
     def refuse(self, key: str, reason: str) -> NoReturn:

@@ -1,14 +1,17 @@
 """What a family produces: a decoder, and where in the checkpoint each of its nodes is."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.layers import Attention
 from sharktank_like.ops.tokenwise import Activation
+from sharktank_like.support.errors import InputError
 
+_BLOCK_NUMBER = re.compile(r"(?<=^blk\.)\d+")
 ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -64,6 +67,26 @@ class Translation:
     skipped: Mapping[str, str] = field(default_factory=dict)
     """Patterns for stored tensors that are not used, each with the reason that a notice gives."""
 
+    def modules_of(self, node: str) -> list[Module]:
+        """The forms in which checkpoints hold a node, with its block's number filled in."""
+        if pattern_of(node) not in self.names:
+            raise InputError(f"the family's names do not say where {pattern_of(node)} is")
+        place, block = self.names[pattern_of(node)], _BLOCK_NUMBER.search(node)
+        forms = (Module(place),) if isinstance(place, str) else place
+        return [
+            replace(form, name=form.name.replace("{}", block[0]) if block else form.name)
+            for form in (forms if isinstance(forms, tuple) else (forms,))
+        ]
+
+
+def pattern_of(node: str) -> str:
+    return _BLOCK_NUMBER.sub("{}", node)
+
+
+def biased_in(tensors: Iterable[str]) -> set[str]:
+    """The patterns of the nodes that have a bias among these tensors' names."""
+    return {pattern_of(name).removesuffix(".bias") for name in tensors if name.endswith(".bias")}
+
 
 def fused_attention(
     name: str, attention: Attention, *, per_kv_head: bool = False, transposed: bool = False
@@ -80,10 +103,10 @@ def fused_attention(
 
 
 def paired_rotary(queries: str, keys: str, attention: Attention) -> dict[str, Place]:
-    """For modules that keep the channels that turn together side by side. We keep them apart."""
+    """For modules that keep the two channels of a rotary pair side by side. We keep them apart."""
     assert attention.rotary is not None
-    turning = attention.rotary.width or attention.head_dim
-    order = [*range(0, turning, 2), *range(1, turning, 2), *range(turning, attention.head_dim)]
+    width = attention.rotary.width or attention.head_dim
+    order = [*range(0, width, 2), *range(1, width, 2), *range(width, attention.head_dim)]
 
     def reordered(name: str, heads: int) -> Module:
         total = heads * attention.head_dim

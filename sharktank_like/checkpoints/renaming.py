@@ -1,13 +1,12 @@
 """Applies a family's name table: renames, transposes, unfuses and stacks, without reading yet."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from sharktank_like.checkpoints.leftovers import find_leftovers, pass_over_harmless
-from sharktank_like.models.families.translation import Module, Place, Rows, Translation
+from sharktank_like.models.families.translation import Module, Rows, Translation, pattern_of
 from sharktank_like.models.nodes import ExpertsNode, Node, Slot, find_problems, guarded
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.limits import MOST_TENSORS, require_at_most
@@ -18,7 +17,6 @@ from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor,
 from sharktank_like.types.theta import Theta
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
-_IN_BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
 def rename(
@@ -59,47 +57,44 @@ class _Importer:
         self.problems: list[str] = []
         self.widened: list[str] = []
         # A model that was saved without its head lacks the outermost name, such as `transformer`.
-        outermost = _forms(translation.names["token_embd"])[0].name.partition(".")[0] + "."
+        outermost = translation.modules_of("token_embd")[0].name.partition(".")[0] + "."
         self._dropped = "" if any(name.startswith(outermost) for name in stored) else outermost
         self._outermost = outermost
 
     def own_prefixes(self) -> tuple[str, ...]:
         """How the stored names begin that lie in a block of any number, or in another module."""
-        modules = (form for place in self.translation.names.values() for form in _forms(place))
+        modules = (m for node in self.translation.names for m in self.translation.modules_of(node))
         prefixes = {f"{module.name}.".partition("{}")[0] for module in modules}
         inner = {prefix.removeprefix(self._outermost) for prefix in prefixes}
         return (*inner, *(self._outermost + prefix for prefix in inner))
 
     def add_node(self, name: str, node: Node) -> None:
-        translation, match = self.translation, _IN_BLOCK.match(name)
-        pattern, block = _IN_BLOCK.sub("blk.{}.", name), int(match[1]) if match else 0
+        translation, pattern = self.translation, pattern_of(name)
         if pattern in translation.constants:
             self.slots[f"{name}.weight"] = node.slots()["weight"]
             self.leaves[f"{name}.weight"] = PrimitiveTensor(translation.constants[pattern])
             self.labels[f"{name}.weight"] = f"{name}.weight"
             return
-        if pattern not in translation.names:
-            raise InputError(f"the family's names do not say where {pattern} is")
-        forms, count = _forms(translation.names[pattern]), _expert_count(node)
-        is_stored = (f for f in forms if self._names(f, "weight", block, 1)[0] in self.stored)
+        forms, count = translation.modules_of(name), _expert_count(node)
+        is_stored = (f for f in forms if self._names(f, "weight", 1)[0] in self.stored)
         module = next(is_stored, forms[0])
         for key, slot in {"q_input": Slot(None), **node.slots()}.items():
             if key == "bias" and pattern not in translation.biased:
                 continue
             leaf_name = f"{name}.{key}"
             required = key in ("weight", "bias") and not (leaf_name == _HEAD and translation.tied)
-            theirs = self._names(module, key, block, count)
+            theirs = self._names(module, key, count)
             if key == "q_cache" and theirs[0] not in self.stored:
                 # Scales that were stored on the attention module arrive under Llama's names.
                 theirs = [f"{theirs[0].rsplit('.', 2)[0]}.{name[-1]}_proj.{key}"]
             self._add_leaf(leaf_name, replace(slot, required=required), module, theirs)
 
-    def _names(self, module: Module, key: str, block: int, count: int) -> list[str]:
+    def _names(self, module: Module, key: str, count: int) -> list[str]:
         """The stored names that make up one leaf."""
         suffix = "" if module.bare and key == "weight" else f".{key}"
         experts = range(count if "{expert}" in module.name else 1)
         pattern = module.name.removeprefix(self._dropped)
-        return [pattern.format(block, expert=expert) + suffix for expert in experts]
+        return [pattern.format(expert=expert) + suffix for expert in experts]
 
     def _add_leaf(self, name: str, slot: Slot, module: Module, theirs: list[str]) -> None:
         absent = [each for each in theirs if each not in self.stored]
@@ -129,12 +124,6 @@ class _Importer:
             raise InputError(f"the experts must share {name}, but they differ in it")
         self.widened.append(name)
         return max(static, key=lambda quantizer: float(quantizer.scale.max()))
-
-
-def _forms(place: Place) -> tuple[Module, ...]:
-    if isinstance(place, tuple):
-        return place
-    return (Module(place) if isinstance(place, str) else place,)
 
 
 def _expert_count(node: Node) -> int:

@@ -1,6 +1,5 @@
 """A model with shapes and no values, from its config alone."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -11,7 +10,7 @@ from sharktank_like.checkpoints.hf import hub
 from sharktank_like.checkpoints.hf.folder import read_config, read_generation, translate
 from sharktank_like.checkpoints.sources import Source, load, name_of
 from sharktank_like.models.decoder import Model
-from sharktank_like.models.families.translation import Translation
+from sharktank_like.models.families.translation import Translation, pattern_of
 from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import FLOAT_TYPES
@@ -60,7 +59,7 @@ def _placeholders(translation: Translation, dtype: torch.dtype) -> Theta:
     leaves = {}
     for name, node in translation.decoder.nodes().items():
         has_weight = name != "output" or not translation.tied
-        has_bias = re.sub(r"^blk\.\d+", "blk.{}", name) in translation.biased
+        has_bias = pattern_of(name) in translation.biased
         for key, slot in node.slots().items():
             if slot.shape and {"weight": has_weight, "bias": has_bias}.get(key):
                 leaves[f"{name}.{key}"] = PrimitiveTensor(Plane(slot.shape, dtype, _no_values))

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.helpers.common import (
     FIXTURES,
     FP8,
     TEXT,
+    edited_copy,
     error,
     random_tokens,
     reference_logits,
@@ -43,6 +45,15 @@ def check_written(dataset, folder, tolerance=1e-4):
     expected = stl.LLM(dataset).logits(TOKENS)
     assert error(reference_logits(folder, TOKENS), expected) < tolerance
     assert error(stl.LLM(folder).logits(TOKENS), expected) < 1e-5
+
+
+def without_source_config(dataset):
+    """As release 0.1 saved it."""
+    return replace(Model.of(dataset), source_config={}).to_dataset()
+
+
+def written_config(folder):
+    return json.loads((folder / "config.json").read_text())
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "fp8-tensor", "fp8-weight"])
@@ -82,7 +93,7 @@ def test_static_scales_of_inputs_and_of_the_cache(per_head, tmp_path):
 @pytest.mark.parametrize("rope", [LINEAR_ROPE, LLAMA3_ROPE], ids=["linear", "llama3"])
 def test_rope_scaling_is_recovered(rope, tmp_path):
     source = write_llama(tmp_path / "hf", **SMALL_LLAMA, rope_parameters=rope)
-    check_written(stl.quantize(source, "fp8-weight"), tmp_path / "out")
+    check_written(without_source_config(stl.quantize(source, "fp8-weight")), tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -103,8 +114,49 @@ def test_rope_scaling_is_recovered(rope, tmp_path):
     ],
 )
 def test_transformers_runs_each_family(name, tmp_path):
-    source = families.write(name, tmp_path / "hf")
-    check_written(stl.quantize(source, "fp8-weight"), tmp_path / "out")
+    dataset = stl.quantize(families.write(name, tmp_path / "hf"), "fp8-weight")
+    check_written(dataset, tmp_path / "kept")
+    check_written(without_source_config(dataset), tmp_path / "stated")
+    family = name.partition(",")[0]
+    expected = {"qwen": "qwen2", "internlm2": "llama"}.get(family, family)
+    assert [written_config(tmp_path / f)["model_type"] for f in ("kept", "stated")] == [
+        expected
+    ] * 2
+
+
+def test_unusual_rope_settings_need_the_sources_config(tmp_path):
+    source = families.write("qwen2, yarn's options", tmp_path / "hf")
+    stl.quantize(source, "fp8-weight").save(tmp_path / "saved.irpa")
+    dataset = stl.load(tmp_path / "saved.irpa")
+    check_written(dataset, tmp_path / "out")
+    with pytest.raises(stl.InputError, match="rope scaling"):
+        write_compressed_tensors(without_source_config(dataset), tmp_path / "out")
+
+
+def test_a_config_that_no_longer_describes_the_dataset_is_not_written(llama, tmp_path, caplog):
+    model = Model.of(stl.quantize(llama, "fp8-weight"))
+    decoder = replace(model.decoder, blocks=model.decoder.blocks[:1])
+    leaves = model.theta.flatten()
+    kept = {n: leaves[n] for n in leaves if n.startswith("blk.0.") or not n.startswith("blk.")}
+    check_written(replace(model, decoder=decoder, theta=stl.Theta(kept)).to_dataset(), tmp_path)
+    assert written_config(tmp_path)["num_hidden_layers"] == 1
+    assert "does not describe this dataset" in caplog.text
+
+
+def test_keys_about_the_sources_files_are_not_kept(llama, tmp_path):
+    about_files = {
+        "_name_or_path": "elsewhere",
+        "transformers_version": "0.1",
+        "transformers_weights": "model.safetensors",
+        "auto_map": {"AutoConfig": "custom.Config"},
+        "torch_dtype": "float16",
+    }
+    source = edited_copy(llama, tmp_path / "hf", about_files)
+    assert stl.load(source).fingerprint() == stl.load(llama).fingerprint()
+    write_compressed_tensors(stl.quantize(source, "fp8"), tmp_path / "out")
+    assert not about_files.keys() & written_config(tmp_path / "out").keys()
+    kept = stl.load(tmp_path / "out").properties["source_config"]
+    assert not {"written_by", "quantization_config"} & kept.keys()
 
 
 def test_a_large_model_is_split_and_keeps_its_tokenizer(llama, tmp_path, monkeypatch):
@@ -139,7 +191,7 @@ def test_what_the_format_cannot_hold_is_named(small, name, leaf, message, tmp_pa
     ("name", "scheme", "message"),
     [
         ("gpt2", "fp8", "cannot hold this architecture"),
-        ("qwen2, yarn's options", "fp8", "rope scaling"),
+        ("bloom, slow but exact", "fp8", "cannot hold this architecture"),
         ("bloom", "fp8-tensor", "Q, K and V are one module"),
         ("mistral", "none", "no weight of this model is quantized"),
     ],
@@ -159,7 +211,7 @@ def test_only_an_earlier_output_is_replaced_and_only_by_a_whole_one(small, llama
     damaged = with_leaves(small, {"output_norm.weight": torch.full([64], torch.nan)})
     with pytest.raises(stl.InputError, match="NaN"):
         write_compressed_tensors(stl.quantize(damaged, "fp8"), folder)
-    assert json.loads((folder / "config.json").read_text())["hidden_size"] == 72
+    assert written_config(folder)["hidden_size"] == 72
     write_compressed_tensors(stl.quantize(small, "fp8"), folder)
     names = {path.name for path in tmp_path.rglob("*")}
     assert names == {"out", "README.md", "config.json", "model.safetensors"}

@@ -1,6 +1,7 @@
 """Makes a Dataset of a GGUF model."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,20 @@ import torch
 from sharktank_like.checkpoints.gguf.files import read_parts
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import read_end_tokens, read_tokenizer
-from sharktank_like.checkpoints.writing.names import pattern_of
 from sharktank_like.models.decoder import Decoder, Model
-from sharktank_like.models.families.gguf_metadata import (
-    ARCHITECTURES,
-    SECOND_NORM,
-    with_rotary_factors,
-)
+from sharktank_like.models.families import gguf_architectures
+from sharktank_like.models.families.blocks import with_attention, with_blocks
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
     Module,
     Place,
     Translation,
+    biased_in,
     fused_attention,
     paired_rotary,
+    pattern_of,
 )
+from sharktank_like.models.layers import Block
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.tensors import InferenceTensor, Leaf
@@ -44,30 +44,39 @@ def read_model(
     is_paired: bool | None = None,
 ) -> Dataset:
     """`is_paired` overrides the rotary order that the architecture has in GGUF files."""
-    architecture = Settings(metadata, str(path)).choice("general.architecture", ARCHITECTURES)
+    architecture = Settings(metadata, str(path)).choice(
+        "general.architecture", gguf_architectures()
+    )
     prefix, leaves = metadata["general.architecture"] + ".", dict(stored)
     options = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
-    config, table = Settings(options, str(path), prefix), leaves.get("token_embd.weight")
+    table = leaves.get("token_embd.weight")
     if not isinstance(table, InferenceTensor) or not table.shape:
         raise InputError(f"token_embd.weight is missing from {path}")
-    decoder = architecture.read(config, table.shape[0], leaves)
+    config = Settings(options, str(path), prefix).with_defaults(vocab_size=table.shape[0])
+    decoder = architecture.read(config, set(leaves))
     config.refuse_unread(*_HARMLESS)
     if isinstance(factors := leaves.pop("rope_freqs.weight", None), InferenceTensor):
-        decoder = with_rotary_factors(decoder, factors.dequantize().flatten())
+        decoder = with_blocks(decoder, lambda _, block: _with_rotary_factors(block, factors))
 
     names = _find_names(decoder, leaves, architecture.is_paired if is_paired is None else is_paired)
-    ones = torch.ones(decoder.blocks[0].attention.head_dim)
-    unweighted = ("blk.{}.attn_q_norm", "blk.{}.attn_k_norm") if prefix == "llama4." else ()
-    translation = Translation(
-        decoder,
-        names,
-        _find_biased(names, leaves),
-        tied="output.weight" not in leaves,
-        constants=dict.fromkeys(unweighted, ones),
-    )
+    if all(f"{name.format(0)}.weight" in leaves for name in architecture.names.values()):
+        names |= architecture.names
+    ones = dict.fromkeys(architecture.unweighted, torch.ones(decoder.blocks[0].attention.head_dim))
+    is_tied = "output.weight" not in leaves
+    translation = Translation(decoder, names, _find_biased(names, leaves), is_tied, ones)
     theta = rename(leaves, translation, f"the weights in {path} do not fit its metadata")
     tokenizer, sampling = read_tokenizer(metadata), _read_sampling(metadata)
     return Model(decoder, theta, tokenizer, read_end_tokens(metadata), sampling).to_dataset()
+
+
+def _with_rotary_factors(block: Block, stored: InferenceTensor) -> Block:
+    """`rope_freqs.weight` is the only record of Llama 3's scaling."""
+    rotary, factors = block.attention.rotary, stored.dequantize().flatten()
+    if rotary is None:
+        return block
+    if len(rotary.divisors or ()) == len(factors):  # `Attention` refuses a wrong length
+        factors = factors * torch.tensor(rotary.divisors or ())
+    return with_attention(block, rotary=replace(rotary, divisors=tuple(factors.tolist())))
 
 
 def _read_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,8 +95,6 @@ def _find_names(decoder: Decoder, stored: Collection[str], is_paired: bool) -> d
         names |= paired_rotary("blk.{}.attn_q", "blk.{}.attn_k", attention)
     elif "blk.0.attn_qkv.weight" in stored:
         names |= fused_attention("blk.{}.attn_qkv", attention)
-    if SECOND_NORM in stored:
-        names |= {"blk.{}.attn_norm": "blk.{}.attn_norm_2", "blk.{}.ffn_norm": "blk.{}.attn_norm"}
     for node in [node for node in names if node.endswith("_exps")]:
         names[node] = (Module(node), Module(node.replace("_exps", ".{expert}")))  # as in 2023
     return names
@@ -95,7 +102,7 @@ def _find_names(decoder: Decoder, stored: Collection[str], is_paired: bool) -> d
 
 def _find_biased(names: Mapping[str, Place], stored: Collection[str]) -> set[str]:
     """The metadata does not tell. What one block has, all must have."""
-    found = {pattern_of(name).removesuffix(".bias") for name in stored if name.endswith(".bias")}
+    found = biased_in(stored)
     return {
         node
         for node, place in names.items()

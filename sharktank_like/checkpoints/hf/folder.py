@@ -1,5 +1,7 @@
 """Reads a Hugging Face folder."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from sharktank_like.checkpoints.torch.files import read_torch_folder
 from sharktank_like.checkpoints.wrappers import unwrapped
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families import FAMILIES
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_json
@@ -24,6 +26,16 @@ from sharktank_like.support.generation_config import (
 from sharktank_like.support.records import from_json
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.tensors import InferenceTensor
+
+# These describe one folder's files, not the model.
+_FOLDER_KEYS = ("transformers_version", "transformers_weights", "written_by", "auto_map")
+_STORAGE_KEYS = ("quantization_config", "compression_config", "dtype", "torch_dtype")
+
+
+def lasting_options(config: Mapping[str, Any]) -> Options:
+    """What a dataset keeps of a config. Keys such as `_name_or_path` are transformers' own."""
+    dropped = (*_FOLDER_KEYS, *_STORAGE_KEYS)
+    return {key: config[key] for key in sorted(config) if key not in dropped and key[:1] != "_"}
 
 
 def read_config(path: Path) -> Settings:
@@ -44,13 +56,15 @@ def translate_config(folder: Path) -> Translation:
 
 def read_folder(folder: Path) -> Dataset:
     check_for_adapter(folder)
-    translation = translate_config(folder)
+    config = read_config(folder / "config.json")
+    translation = translate(config)
     tensors = unwrapped(_read_tensors(folder), folder)
     refuse_lora_tensors(tensors, folder)
     heading = f"the weights in {folder} do not fit its config.json"
     theta = rename(assemble(folder, tensors), translation, heading, lenient=True)
     generation = read_generation(folder / "config.json")
-    return Model(translation.decoder, theta, read_tokenizer(folder), *generation).to_dataset()
+    model = Model(translation.decoder, theta, read_tokenizer(folder), *generation)
+    return replace(model, source_config=lasting_options(config.given)).to_dataset()
 
 
 def named_weights(folder: Path) -> str | None:

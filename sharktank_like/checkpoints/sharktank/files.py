@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.checkpoints.gguf.model import read_model
+from sharktank_like.checkpoints.hf.folder import lasting_options
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.sharktank.leaves import read_leaf
 from sharktank_like.models.decoder import Model
-from sharktank_like.models.families import FAMILIES
-from sharktank_like.models.families.gguf_metadata import ARCHITECTURES
+from sharktank_like.models.families import FAMILIES, gguf_architectures
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError, raise_problems
@@ -39,18 +39,18 @@ def read_sharktank(path: Path, entries: Mapping[str, irpa.Entry]) -> Dataset:
     if version != 1:
         raise InputError(f"{path} has sharktank's format version {version}; we read version 1")
     leaves = _read_leaves(path, records, entries)
-    family, hparams = (
-        f"{properties.get('general.architecture', 'llama')}.",
-        properties.get("hparams"),
-    )
-    if _architecture(family) in ARCHITECTURES and f"{family}block_count" in properties:
+    family = f"{properties.get('general.architecture', 'llama')}."
+    hparams = properties.get("hparams")
+    if _architecture(family) in gguf_architectures() and f"{family}block_count" in properties:
         Settings(properties, str(path)).expect(use_qk_norm=False, attention_chunk_size=None)
         metadata, is_paired = _as_gguf(properties, family)
         return read_model(metadata, _as_our_nodes(leaves), path, is_paired)
     if isinstance(hparams, dict) and str(hparams.get("model_type")) in FAMILIES:
         translation = FAMILIES[hparams["model_type"]](Settings(hparams, str(path), "hparams."))
         theta = rename(leaves, translation, f"the weights in {path} do not fit its hparams")
-        return Model(translation.decoder, theta).to_dataset()
+        return Model(
+            translation.decoder, theta, source_config=lasting_options(hparams)
+        ).to_dataset()
     return Dataset(properties, Theta(leaves))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from sharktank_like.checkpoints.tokenizers import byte_pairs
+from sharktank_like.models.families import families
 from sharktank_like.support.files import read_json
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import SETTINGS_FILE
@@ -15,8 +16,6 @@ SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE = "special_tokens_map.json", "added_token
 GPT2, QWEN, LLAMA = "GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer"
 END_OF_TEXT = "<|endoftext|>"
 
-_USUAL_CLASSES = {"gpt2": GPT2, "gptj": GPT2, "qwen3": QWEN, "qwen3_moe": QWEN}
-_FORCED_CLASSES = {"qwen2": QWEN, "mistral": None, "ministral": None, "mixtral": None}
 _USUAL_TOKENS = {
     GPT2: dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
     QWEN: dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
@@ -30,9 +29,11 @@ _SPACE = "▁"
 def read_settings(folder: Path) -> dict[str, Any]:
     """All files merged, with the `tokenizer_class` that `AutoTokenizer` takes."""
     settings, config = _read(folder / SETTINGS_FILE), _read(folder / "config.json")
-    family = str(config.get("model_type"))
+    family = families().get(str(config.get("model_type")))
     named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "")
-    kind = _FORCED_CLASSES.get(family, named.removesuffix("Fast") or _USUAL_CLASSES.get(family))
+    kind = named.removesuffix("Fast") or None
+    if family and (family.forces_tokenizer or not kind):
+        kind = family.tokenizer_class
     older = _read(folder / SPECIAL_TOKENS_FILE)
     settings = older | settings if "added_tokens_decoder" in settings else settings | older
     if isinstance(settings.get("extra_special_tokens"), dict):

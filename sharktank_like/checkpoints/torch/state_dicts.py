@@ -7,12 +7,11 @@ from pathlib import Path
 import torch
 
 from sharktank_like.checkpoints.hf import adapters
-from sharktank_like.checkpoints.hf.folder import read_generation, translate
+from sharktank_like.checkpoints.hf.folder import lasting_options, read_generation, translate
 from sharktank_like.checkpoints.quantized.modules import read_modules
 from sharktank_like.checkpoints.quantized.tinygemm import tinygemm
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.torch import meta_files
-from sharktank_like.checkpoints.writing.names import module_of
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
@@ -70,7 +69,8 @@ def read_state_dict(path: Path, config_path: Path | None) -> Dataset:
     )
     end_tokens, settings = read_generation(config_path)
     end_tokens = end_tokens or _usual_end_tokens(tokenizer)
-    return Model(translation.decoder, theta, tokenizer, end_tokens, settings).to_dataset()
+    model = Model(translation.decoder, theta, tokenizer, end_tokens, settings)
+    return replace(model, source_config=lasting_options(config.given)).to_dataset()
 
 
 def _as_weight(name: str) -> str:
@@ -131,7 +131,7 @@ def _fused_and_paired(name: str, attention: Attention) -> dict[str, Place]:
 
 def _input_counts(translation: Translation) -> dict[str, int]:
     return {
-        module_of(name, translation)[0]: node.inputs
+        translation.modules_of(name)[0].name: node.inputs
         for name, node in translation.decoder.nodes().items()
         if isinstance(node, LinearNode)
     }

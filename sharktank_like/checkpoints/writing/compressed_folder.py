@@ -9,10 +9,11 @@ from pathlib import Path
 
 from sharktank_like.checkpoints.hf.safetensors_files import write_safetensors
 from sharktank_like.checkpoints.quantized.modules import StoredModule, leaves_of, visit
-from sharktank_like.checkpoints.writing.compressing import Options, compress, compress_cache
+from sharktank_like.checkpoints.writing.compressing import compress, compress_cache
 from sharktank_like.checkpoints.writing.config import find_config
-from sharktank_like.checkpoints.writing.names import module_of, pattern_of, stored_modules
+from sharktank_like.checkpoints.writing.names import stored_modules
 from sharktank_like.models.decoder import Model
+from sharktank_like.models.families.settings import Options
 from sharktank_like.models.families.translation import Translation
 from sharktank_like.models.nodes import notice_idle_quantizers, slots_of
 from sharktank_like.support.errors import InputError
@@ -35,16 +36,14 @@ def write_compressed_tensors(dataset: Dataset, folder: PathLike) -> None:
     destination = Path(folder).expanduser().resolve()
     check_destination(destination)
     model = _without_idle_quantizers(Model.of(dataset))
-    biases = (name for name in model.theta.flatten() if name.endswith(".bias"))
-    biased = {pattern_of(name.removesuffix(".bias")) for name in biases}
-    config, translation = find_config(model.decoder, biased)
+    config, translation = find_config(model)
     modules = {
         name: StoredModule(name, own) for name, own in stored_modules(model, translation).items()
     }
     config |= {
         "tie_word_embeddings": "output.weight" not in model.theta,
         "dtype": dtype_name(model.theta.tensor("token_embd.weight").dtype),
-        "bos_token_id": None,
+        "bos_token_id": config.get("bos_token_id"),
         "eos_token_id": list(model.end_tokens) or None,
         "quantization_config": _compress_all(modules, model, translation),
         **_MARK,
@@ -106,7 +105,7 @@ def _compress_all(
     modules: dict[str, StoredModule], model: Model, translation: Translation
 ) -> Options:
     """Returns the `quantization_config`."""
-    table, head = (module_of(node, translation)[0] for node in ("token_embd", "output"))
+    table, head = (translation.modules_of(node)[0].name for node in ("token_embd", "output"))
     targets, skipped = defaultdict(list), [] if head in modules else [head]
 
     def compress_one(module: StoredModule) -> None:
@@ -150,7 +149,7 @@ def _compress_cache(
     heads = model.decoder.blocks[0].attention.kv_head_count if is_per_head else None
     for name, quantizer in quantizers.items():
         node = name.removesuffix(".q_cache")
-        parent = module_of(node, translation)[0].rpartition(".")[0]
+        parent = translation.modules_of(node)[0].name.rpartition(".")[0]
         attention = modules.setdefault(parent, StoredModule(parent))
         scheme = compress_cache(attention, f"{node[-1]}_scale", quantizer, heads)
     return scheme

@@ -1,20 +1,19 @@
 """Our weights and quantizers as compressed-tensors stores them: the inverse of `compressed`."""
 
 import math
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from sharktank_like.checkpoints.quantized.modules import StoredModule
 from sharktank_like.checkpoints.quantized.scales import FP8, PER_ROW, PER_TENSOR
 from sharktank_like.checkpoints.quantized.words import pack_words, word_count
+from sharktank_like.models.families.settings import Options
 from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane, Shape
 from sharktank_like.types.quantizers import DynamicScaledQuantizer, StaticScaledQuantizer
 from sharktank_like.types.tensors import Leaf, PrimitiveTensor
-
-Options = dict[str, Any]
 
 _TYPES = {FP8: "float", torch.int8: "int"}
 _SMALLEST_GROUP = 16

@@ -1,7 +1,6 @@
 """Applies a family's name table backwards: from our nodes to a checkpoint's modules."""
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
@@ -9,27 +8,14 @@ from typing import cast
 import torch
 
 from sharktank_like.models.decoder import Model
-from sharktank_like.models.families.translation import Module, Rows, Translation
+from sharktank_like.models.families.translation import Rows, Translation
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf
 
-_IN_BLOCK = re.compile(r"(?<=^blk\.)\d+")
 _PLANES_OF_A_STACK = 3
-
-
-def pattern_of(node: str) -> str:
-    return _IN_BLOCK.sub("{}", node)
-
-
-def module_of(node: str, translation: Translation) -> tuple[str, Rows | None]:
-    """Its name still has `{expert}` in it, if there is a module for each."""
-    place, block = translation.names[pattern_of(node)], _IN_BLOCK.search(node)
-    first = place[0] if isinstance(place, tuple) else place
-    module = Module(first) if isinstance(first, str) else first
-    return module.name.replace("{}", block[0] if block else ""), module.rows
 
 
 def stored_modules(model: Model, translation: Translation) -> dict[str, dict[str, Leaf]]:
@@ -37,9 +23,9 @@ def stored_modules(model: Model, translation: Translation) -> dict[str, dict[str
     parts = defaultdict(list)
     for node in model.decoder.nodes():
         leaves = model.theta(node).flatten() if node in model.theta else {}
-        name, rows = module_of(node, translation)
+        module = translation.modules_of(node)[0]
         for key in leaves.keys() - {"q_cache"}:
-            parts[name, key].append((leaves[key], rows))
+            parts[module.name, key].append((leaves[key], module.rows))
     modules: dict[str, dict[str, Leaf]] = defaultdict(dict)
     # Experts are written in turn, so keeping one stack's planes saves rounding it for each.
     load = functools.lru_cache(_PLANES_OF_A_STACK)(lambda plane: plane.load())

@@ -1,0 +1,46 @@
+"""The record of all that is known of a family."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families.settings import Options, Settings
+from sharktank_like.models.families.translation import Translation
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """GGUF's metadata says little: the rest is what llama.cpp does for the architecture."""
+
+    architecture: str
+    read: Callable[[Settings, set[str]], Decoder]
+    """From the options under the architecture's name, and the names of the tensors."""
+    is_paired: bool = False
+    """Whether the two channels of a rotary pair lie side by side."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """Nodes that go by other names than ours, in a file that has all of these names."""
+    unweighted: Collection[str] = ()
+    """Norms on a head that have no weights."""
+
+
+@dataclass(frozen=True)
+class Writer:
+    model_class: str
+    describe: Callable[[Decoder, set[str]], Options | None]
+    """The config of a decoder with these biased nodes, but for the sizes that every config has.
+
+    It need not check that the family fits: a config that translates otherwise is not written.
+    """
+
+
+@dataclass(frozen=True)
+class Family:
+    translate: Callable[[Settings], Translation]
+    gguf: Gguf | None = None
+    writer: Writer | None = None
+    tokenizer_class: str | None = None
+    """What `AutoTokenizer` takes if the files name no class, or with `forces_tokenizer`, always."""
+    forces_tokenizer: bool = False
+
+    def __call__(self, config: Settings) -> Translation:
+        return self.translate(config)
