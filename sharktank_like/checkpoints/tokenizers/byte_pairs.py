@@ -2,8 +2,8 @@
 
 import base64
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,19 @@ from sharktank_like.support.files import read_json, read_text
 
 @dataclass(frozen=True)
 class Rule:
-    words: str
-    """A pattern for the runs of text that no token reaches across."""
+    splits: list[str]
+    """Patterns that cut text into words, one after the other. No token reaches across a cut."""
     composes_accents: bool = False
+    whole_words_first: bool = False
 
 
-GPT2 = Rule(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
-QWEN = Rule(
+GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    composes_accents=True,
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+GPT2, QWEN = Rule([GPT2_WORDS]), Rule([_QWEN_WORDS], composes_accents=True)
+LLAMA3 = Rule([_QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")], whole_words_first=True)
 
 # In a vocabulary, a visible byte is the character of that number, and the others follow from 256.
 _HIDDEN_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
@@ -35,10 +37,8 @@ _STAND_INS = {byte: 256 + place for place, byte in enumerate(_HIDDEN_BYTES)}
 def read_merges(vocabulary: Path, merges: Path, rule: Rule, added: Mapping[int, str]) -> Any:
     ids = read_json(vocabulary) | {text: number for number, text in added.items()}
     lines = read_text(merges).split("\n")
-    pairs: list[Any] = [
-        tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
-    ]
-    return _byte_level(models.BPE(ids, pairs), rule)
+    pairs = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    return byte_level(ids, pairs, rule)
 
 
 def holds_ranks(path: Path) -> bool:
@@ -54,7 +54,7 @@ def read_ranks(path: Path, rule: Rule) -> Any:
         for text, rank in (line.split() for line in read_text(path).splitlines() if line)
     }
     merges = merges_of(sorted(ids, key=ids.__getitem__))
-    return _byte_level(models.BPE(ids, merges, ignore_merges=True), rule)
+    return byte_level(ids, merges, replace(rule, whole_words_first=True))
 
 
 def merges_of(tokens: Iterable[str]) -> list[tuple[str, str]]:
@@ -68,13 +68,16 @@ def merges_of(tokens: Iterable[str]) -> list[tuple[str, str]]:
     ]
 
 
-def _byte_level(model: Any, rule: Rule) -> Any:
-    backend = tokenizers.Tokenizer(model)
-    if rule.composes_accents:
-        backend.normalizer = normalizers.NFC()
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(rule.words), "isolated"), to_bytes]
-    )
+def byte_level(ids: dict[str, int], merges: Iterable[Sequence[str]], rule: Rule) -> Any:
+    pairs: list[Any] = [tuple(pair) for pair in merges]
+    backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=rule.whole_words_first))
+    split_by(backend, rule)
     backend.decoder = decoders.ByteLevel()
     return backend
+
+
+def split_by(backend: Any, rule: Rule, has_space: bool = False) -> None:
+    backend.normalizer = normalizers.NFC() if rule.composes_accents else None
+    splits = [pre_tokenizers.Split(Regex(split), "isolated") for split in rule.splits]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=has_space, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])

@@ -1,14 +1,15 @@
 """Rebuilds a tokenizer from GGUF metadata."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
 from gguf import TokenType
-from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from sharktank_like.checkpoints.tokenizers.byte_pairs import GPT2, QWEN, merges_of
-from sharktank_like.checkpoints.tokenizers.tokenizer_settings import split_as_llama
+from sharktank_like.checkpoints.tokenizers import byte_pairs
+from sharktank_like.checkpoints.tokenizers.byte_pairs import GPT2_WORDS, Rule
+from sharktank_like.checkpoints.tokenizers.sentencepiece_files import by_scores, split_as_llama
+from sharktank_like.checkpoints.tokenizers.tokenizer_settings import put_ends
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import Tokenizer
@@ -34,23 +35,20 @@ _END_TEXTS = {
 _END_TEXTS_IF_CONTROL = ("</s>", "<eos>")  # to Qwen, the first is ordinary text
 
 # A file holds only the name of the rule that splits text into words.
-LLAMA3_WORDS = QWEN.words.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORD = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 _SIGNS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3_RULES = ("llama-bpe", "llama3", "llama-v3")
-_QWEN_RULES = ("qwen2", "deepseek-r1-qwen")
-_WHOLE_WORDS_FIRST = (*_LLAMA3_RULES, "tekken")
-_SPLITS = {
-    "default": [r"[\p{P}$+<=>^~|]+", GPT2.words, r"\p{N}+", "[0-9]{3}"],
-    "gpt-2": [GPT2.words],
-    "smollm": [r"\p{N}", GPT2.words],
-    "falcon": [r"[\p{P}$+<=>^~|`]+", GPT2.words, "[0-9]{3}"],
-    "bloom": [r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"],
-    "tekken": [rf"{_CASED_WORD}|\p{{N}}|{_SIGNS_AND_SPACES}"],
-    "llama4": [rf"{_CASED_WORD}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"],
-    **{rule: [LLAMA3_WORDS] for rule in _LLAMA3_RULES},
-    **{rule: [QWEN.words] for rule in _QWEN_RULES},
+_LLAMA4_WORDS = rf"{_CASED_WORD}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"
+_RULES = {
+    "default": Rule([r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}"]),
+    "gpt-2": byte_pairs.GPT2,
+    "smollm": Rule([r"\p{N}", GPT2_WORDS]),
+    "falcon": Rule([r"[\p{P}$+<=>^~|`]+", GPT2_WORDS, "[0-9]{3}"]),
+    "bloom": Rule([r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"]),
+    "tekken": Rule([rf"{_CASED_WORD}|\p{{N}}|{_SIGNS_AND_SPACES}"], whole_words_first=True),
+    "llama4": Rule([_LLAMA4_WORDS]),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), byte_pairs.LLAMA3),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), byte_pairs.QWEN),
 }
 
 
@@ -59,7 +57,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
     kind, rule = fields.get("model"), fields.setdefault("pre", "default")
     if kind in (None, "none", "no_vocab"):
         return None
-    if kind != "llama" and not (kind == "gpt2" and rule in _SPLITS):
+    if kind != "llama" and not (kind == "gpt2" and str(rule) in _RULES):
         notice(
             f"the tokenizer {kind!r} with the rule {rule!r} is unknown; only token ids will work"
         )
@@ -67,7 +65,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
     if kind == "gpt2" and rule == "default":
         notice("the GGUF names no rule for splitting text, so it is split as llama.cpp guesses")
     try:
-        backend = _sentencepiece(fields) if kind == "llama" else _byte_level(fields)
+        backend = _build(fields)
         special = _add_special_tokens(backend, fields)
     except Exception as error:  # the library raises nothing more specific
         raise InputError(f"the GGUF's tokenizer is damaged: {error!r}") from None
@@ -100,29 +98,14 @@ def _fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
 
 
-def _byte_level(fields: Mapping[str, Any]) -> Any:
-    merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
-    model = models.BPE(
-        _ids(fields["tokens"]), merges, ignore_merges=fields["pre"] in _WHOLE_WORDS_FIRST
-    )
-    backend = tokenizers.Tokenizer(model)
-    if fields["pre"] in _QWEN_RULES:
-        backend.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(split), "isolated") for split in _SPLITS[fields["pre"]]]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    backend.decoder = decoders.ByteLevel()
-    return backend
-
-
-def _sentencepiece(fields: Mapping[str, Any]) -> Any:
-    """SentencePiece joins the pair whose result scores highest, which is BPE in that order."""
-    tokens, scores = fields["tokens"], fields["scores"]
-    ids = _ids(tokens)
-    merges = merges_of(sorted(ids, key=lambda token: -scores[ids[token]]))
-    unknown = tokens[fields.get("unknown_token_id", 0)]
-    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    backend = tokenizers.Tokenizer(model)
+def _build(fields: Mapping[str, Any]) -> Any:
+    tokens = fields["tokens"]
+    ids = {token: number for number, token in enumerate(tokens)}
+    if fields["model"] == "gpt2":
+        merges = [merge.split(" ") for merge in fields["merges"]]
+        return byte_pairs.byte_level(ids, merges, _RULES[fields["pre"]])
+    scores = {token: fields["scores"][number] for token, number in ids.items()}
+    backend = by_scores(ids, scores, tokens[fields.get("unknown_token_id", 0)], has_bytes=True)
     split_as_llama(backend, bool(fields.get("add_space_prefix", True)))
     return backend
 
@@ -142,15 +125,8 @@ def _add_special_tokens(backend: Any, fields: Mapping[str, Any]) -> dict[str, st
         for name, key in _NAMED_IDS.items()
         if key in fields and (name in ("bos_token", "eos_token") or 0 <= fields[key] < len(tokens))
     }
-    bos_by_default = fields["model"] == "llama" or fields["pre"] in _WHOLE_WORDS_FIRST
-    before = ["bos_token"] * (fields.get("add_bos_token", bos_by_default) and "bos_token" in ids)
-    after = ["eos_token"] * (fields.get("add_eos_token", False) and "eos_token" in ids)
-    backend.post_processor = processors.TemplateProcessing(
-        single=[*before, "$A", *after],
-        special_tokens=[{"id": name, "ids": [n], "tokens": [tokens[n]]} for name, n in ids.items()],
-    )
+    bos_by_default = fields["model"] == "llama" or _RULES[fields["pre"]].whole_words_first
+    usual = {"bos_token": bos_by_default, "eos_token": False}
+    around = [name for name in usual if name in ids and fields.get(f"add_{name}", usual[name])]
+    put_ends(backend, {name: (tokens[ids[name]], ids[name]) for name in around})
     return {name: tokens[number] for name, number in ids.items()}
-
-
-def _ids(tokens: Sequence[str]) -> dict[str, int]:
-    return {token: number for number, token in enumerate(tokens)}

@@ -39,24 +39,33 @@ def read_pieces(
 
     symbols = [texts[number] for number in numbers_of(kinds.USER_DEFINED)]
     if trained.model_type == trained.BPE:
-        best_first = sorted(numbers_of(kinds.NORMAL), key=lambda number: -scores[number])
-        model: Any = models.BPE(
-            {text: number for number, text in texts.items()},
-            merges_of(texts[number] for number in best_first),
-            unk_token=texts[trained.unk_id],
-            fuse_unk=True,
-            byte_fallback=trained.byte_fallback,
-            ignore_merges=bool(symbols),
-        )
+        ids = {text: number for number, text in texts.items()}
+        merged = {texts[number]: scores[number] for number in numbers_of(kinds.NORMAL)}
+        backend = by_scores(ids, merged, texts[trained.unk_id], trained.byte_fallback)
+        backend.model.ignore_merges = bool(symbols)
     else:
         pieces = [(texts[number], score) for number, score in scores.items()]
         model = models.Unigram(pieces, trained.unk_id, trained.byte_fallback)
-
-    backend = tokenizers.Tokenizer(model)
+        backend = tokenizers.Tokenizer(model)
     _set_spacing(backend, proto.normalizer_spec, symbols, settings)
     backend.add_special_tokens([texts[n] for n in numbers_of(kinds.CONTROL, kinds.UNKNOWN)])
     ends = {"bos_token": trained.bos_id, "eos_token": trained.eos_id, "unk_token": trained.unk_id}
     return backend, {name: texts[number] for name, number in ends.items() if number in texts}
+
+
+def by_scores(ids: dict[str, int], scores: dict[str, float], unknown: str, has_bytes: bool) -> Any:
+    """SentencePiece joins the pair whose result scores highest, which is BPE in that order."""
+    merges = merges_of(sorted(scores, key=lambda token: -scores[token]))
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=has_bytes)
+    return tokenizers.Tokenizer(model)
+
+
+def split_as_llama(backend: Any, has_space: bool, is_legacy: bool = False) -> None:
+    """A space goes before the text. The legacy way puts one after each special token too."""
+    where = "never" if not has_space else "always" if is_legacy else "first"
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, where, split=False)
+    _set_decoder(backend, has_space)
 
 
 def _set_spacing(backend: Any, spec: Any, symbols: list[str], settings: Mapping[str, Any]) -> None:
@@ -75,5 +84,9 @@ def _set_spacing(backend: Any, spec: Any, symbols: list[str], settings: Mapping[
         splits.append(pre_tokenizers.Split(Regex(longest_first), "isolated"))
     backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
+    _set_decoder(backend, has_prefix)
+
+
+def _set_decoder(backend: Any, has_prefix: bool) -> None:
     undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*undo, decoders.Strip(" ", int(has_prefix))])

@@ -3,35 +3,21 @@
 from pathlib import Path
 from typing import Any
 
-from tokenizers import processors
-
-from sharktank_like.checkpoints.tokenizers import (
-    byte_pairs,
-    sentencepiece_files,
-    tokenizer_settings,
-)
+from sharktank_like.checkpoints.tokenizers import byte_pairs, tokenizer_settings
+from sharktank_like.checkpoints.tokenizers.sentencepiece_files import read_pieces
 from sharktank_like.checkpoints.tokenizers.tokenizer_settings import END_OF_TEXT
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_text
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import DEFINITION_FILE, Tokenizer, parse_definition
 
-_PIECES, _RANKS, _VOCABULARY, _MERGES = (
-    "tokenizer.model",
-    "qwen.tiktoken",
-    "vocab.json",
-    "merges.txt",
-)
+_PIECES, _RANKS = "tokenizer.model", "qwen.tiktoken"
+_VOCABULARY, _MERGES = "vocab.json", "merges.txt"
 OLDER_FILES = (_PIECES, _RANKS, _VOCABULARY, _MERGES)
 
 # Neither tiktoken's file nor vocab.json says how text is split into words.
 _RULES = {tokenizer_settings.GPT2: byte_pairs.GPT2, tokenizer_settings.QWEN: byte_pairs.QWEN}
-_QWEN_SPECIAL_TOKENS = (
-    END_OF_TEXT,
-    "<|im_start|>",
-    "<|im_end|>",
-    *(f"<|extra_{number}|>" for number in range(205)),
-)
+_QWEN_TOKENS = [END_OF_TEXT, "<|im_start|>", "<|im_end|>", *(f"<|extra_{n}|>" for n in range(205))]
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
@@ -72,11 +58,11 @@ def _convert(folder: Path, settings: dict[str, Any]) -> str | None:
     names = {number: token.content for number, token in added.items()}
     ends = {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT}
     if (folder / _PIECES).exists() and not byte_pairs.holds_ranks(folder / _PIECES):
-        backend, ends = sentencepiece_files.read_pieces(folder / _PIECES, names, settings)
+        backend, ends = read_pieces(folder / _PIECES, names, settings)
         settings |= {"add_bos_token": "bos_token" in ends, **ends} | settings
     elif (folder / _RANKS).exists():
         backend = byte_pairs.read_ranks(folder / _RANKS, byte_pairs.QWEN)
-        backend.add_special_tokens(list(_QWEN_SPECIAL_TOKENS))
+        backend.add_special_tokens(_QWEN_TOKENS)
     elif (folder / _VOCABULARY).exists() and (rule := _RULES.get(settings["tokenizer_class"])):
         backend = byte_pairs.read_merges(folder / _VOCABULARY, folder / _MERGES, rule, names)
     else:
@@ -89,21 +75,11 @@ def _convert(folder: Path, settings: dict[str, Any]) -> str | None:
         if backend.token_to_id(text) != number:
             raise InputError(f"the tokenizer in {folder} cannot give {text!r} the id {number}")
     tokenizer_settings.add_special_tokens(backend, settings)
-    _add_ends(backend, ends, settings)
-    return backend.to_str()
-
-
-def _add_ends(backend: Any, defaults: dict[str, str], settings: dict[str, Any]) -> None:
-    """Has the tokenizer put the start and end tokens around a text, where the settings say so."""
-    ends = {}
+    around = {}
     for name in ("bos_token", "eos_token"):
         if settings.get(f"add_{name}"):
-            token = settings.get(name) or defaults[name]
-            ends[name] = token["content"] if isinstance(token, dict) else token
-    backend.post_processor = processors.TemplateProcessing(
-        single=[part for part in ("bos_token", "$A", "eos_token") if part in (*ends, "$A")],
-        special_tokens=[
-            {"id": name, "ids": [backend.token_to_id(text)], "tokens": [text]}
-            for name, text in ends.items()
-        ],
-    )
+            token = settings.get(name) or ends[name]
+            text = token["content"] if isinstance(token, dict) else token
+            around[name] = text, backend.token_to_id(text)
+    tokenizer_settings.put_ends(backend, around)
+    return backend.to_str()

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, pre_tokenizers, processors
 
 from sharktank_like.checkpoints.tokenizers import byte_pairs
+from sharktank_like.checkpoints.tokenizers.sentencepiece_files import split_as_llama
 from sharktank_like.models.families import families
 from sharktank_like.support.files import read_json
 from sharktank_like.support.reporting import notice
@@ -23,7 +24,6 @@ _USUAL_TOKENS = {
 }
 _LISTS = ("extra_special_tokens", "additional_special_tokens")
 _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
-_SPACE = "▁"
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -68,10 +68,7 @@ def apply_class(backend: Any, settings: dict[str, Any]) -> None:
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(has_space))
     elif kind == QWEN and is_byte_level:
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(has_space), use_regex=False)
-        words = pre_tokenizers.Split(Regex(byte_pairs.QWEN.words), "isolated")
-        backend.normalizer = normalizers.NFC()
-        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+        byte_pairs.split_by(backend, byte_pairs.QWEN, bool(has_space))
     elif kind == LLAMA and getattr(backend.model, "byte_fallback", False):
         split_as_llama(backend, has_space is not False, bool(settings.get("legacy")))
     else:
@@ -79,13 +76,12 @@ def apply_class(backend: Any, settings: dict[str, Any]) -> None:
     settings |= _USUAL_TOKENS[kind] | settings
 
 
-def split_as_llama(backend: Any, has_space: bool, is_legacy: bool = False) -> None:
-    """A space goes before the text. The legacy way puts one after each special token too."""
-    where = "never" if not has_space else "always" if is_legacy else "first"
-    backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, where, split=False)
-    undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*undo, decoders.Strip(" ", int(has_space))])
+def put_ends(backend: Any, ends: dict[str, tuple[str, int]]) -> None:
+    """Has the tokenizer put `bos_token` and `eos_token`, each a text and an id, around a text."""
+    backend.post_processor = processors.TemplateProcessing(
+        single=[part for part in ("bos_token", "$A", "eos_token") if part in (*ends, "$A")],
+        special_tokens=[{"id": name, "ids": [n], "tokens": [t]} for name, (t, n) in ends.items()],
+    )
 
 
 def _special_tokens(settings: dict[str, Any]) -> list[AddedToken]:

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import processors
 
 from sharktank_like.checkpoints.tokenizers import byte_pairs, tokenizer_files
-from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import LLAMA3_WORDS
+from sharktank_like.checkpoints.tokenizers.tokenizer_settings import put_ends
 from sharktank_like.checkpoints.torch.files import read_torch_file
 from sharktank_like.checkpoints.wrappers import unwrapped
 from sharktank_like.models.families.settings import Settings
@@ -123,11 +122,9 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     if not is_needed or not path.read_bytes().startswith(_FIRST_RANK):
         return tokenizer_files.read_tokenizer(folder)
     try:
-        backend = byte_pairs.read_ranks(path, byte_pairs.Rule(LLAMA3_WORDS))
+        backend = byte_pairs.read_ranks(path, byte_pairs.LLAMA3)
     except Exception as error:  # the library raises nothing more specific
         raise InputError(f"{path} is damaged: {error!r}") from None
     backend.add_special_tokens([_NAMED_TOKENS.get(n, f"<|reserved_{n}|>") for n in range(256)])
-    backend.post_processor = processors.TemplateProcessing(
-        single=f"{_START} $A", special_tokens=[(_START, backend.token_to_id(_START))]
-    )
+    put_ends(backend, {"bos_token": (_START, backend.token_to_id(_START))})
     return Tokenizer(backend.to_str(), None, {"bos_token": _START, "eos_token": _NAMED_TOKENS[1]})
