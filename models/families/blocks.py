@@ -1,4 +1,4 @@
-"""Edits that make a family's blocks out of Llama's."""
+"""Makes a decoder's blocks, edits them, and describes them again."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,11 +6,18 @@ from typing import Any
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.settings import Options, Settings
-from sharktank_like.models.layers import Block
+from sharktank_like.models.layers import Block, FeedForward, MoE
 from sharktank_like.models.positions import alibi_slopes
+from sharktank_like.support.limits import MOST_BLOCKS
 
 FULL_ATTENTION = {"full_attention": False, "attention": False}  # the second is its older name
 _SLIDING = {**FULL_ATTENTION, "sliding_attention": True}
+
+
+def repeated(block: Block, config: Settings, width: int, length: int, *depth_keys: str) -> Decoder:
+    """A decoder whose blocks are all alike. `depth_keys` are the spellings of their number."""
+    depth = config.size(config.spelling(*depth_keys or ["num_hidden_layers"]), most=MOST_BLOCKS)
+    return Decoder(config.size("vocab_size"), width, length, (block,) * depth, block.norm)
 
 
 def with_blocks(decoder: Decoder, edit: Callable[[int, Block], Block]) -> Decoder:
@@ -63,3 +70,9 @@ def describe_windows(decoder: Decoder, *, per_layer: bool = True) -> Options:
     return {"sliding_window": max(windows, key=bool)} | (
         {"layer_types": kinds} if per_layer else {}
     )
+
+
+def dense_layer(decoder: Decoder) -> FeedForward:
+    """The first one, or an expert if there is none."""
+    layer = min((b.feed_forward for b in decoder.blocks), key=lambda each: isinstance(each, MoE))
+    return layer.expert if isinstance(layer, MoE) else layer

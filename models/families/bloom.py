@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import gguf_metadata
-from sharktank_like.models.families.blocks import with_alibi
+from sharktank_like.models.families.blocks import repeated, with_alibi
 from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Place, Translation, fused_attention
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm
 from sharktank_like.models.positions import alibi_slopes
-from sharktank_like.support.limits import MOST_BLOCKS
 
 FUSED_ATTENTION = "transformer.h.{}.self_attention.query_key_value"
 NAMES: dict[str, Place] = {
@@ -32,16 +31,13 @@ def translate(config: Settings) -> Translation:
     config = config.with_usual_sizes(vocab_size=250880, hidden_size=64, n_layer=2, n_head=8)
     width = config.size(config.spelling("n_embed", "hidden_size"))
     heads = config.size(config.spelling("num_attention_heads", "n_head"))
-    depth = config.size(config.spelling("num_hidden_layers", "n_layer"), most=MOST_BLOCKS)
     norm = Norm(config.number("layer_norm_epsilon", 1e-5), centred=True)
     attention = Attention(heads, heads, width // heads, rotary=None, slopes=alibi_slopes(heads))
     from_norm = config.flag("apply_residual_connection_post_layernorm", False)
     feed_forward = FeedForward(4 * width, "gelu_tanh", gated=False)
     block = Block(attention, feed_forward, norm, "from_norm" if from_norm else "sequential")
     length = config.size("seq_length", 2048)
-    decoder = Decoder(
-        config.size("vocab_size"), width, length, (block,) * depth, norm, embedding_norm=True
-    )
+    decoder = repeated(block, config, width, length, "num_hidden_layers", "n_layer")
     names = NAMES | fused_attention(FUSED_ATTENTION, attention, per_kv_head=True)
     biased, skipped = names.keys() - {"token_embd", "output"}, {}
     if config.flag("slow_but_exact", False) and config.integer("pretraining_tp", 1) > 1:
@@ -49,7 +45,7 @@ def translate(config: Settings) -> Translation:
         reason = "with slow_but_exact, transformers leaves these biases out, and so do we"
         skipped = dict.fromkeys(_SLICED_BIASES, reason)
     tied = config.flag("tie_word_embeddings", True)
-    return Translation(decoder, names, biased, tied, skipped=skipped)
+    return Translation(replace(decoder, embedding_norm=True), names, biased, tied, skipped=skipped)
 
 
 def read_gguf(config: Settings, tensors: set[str]) -> Decoder:

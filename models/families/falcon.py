@@ -2,14 +2,13 @@
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import bloom, gguf_metadata
-from sharktank_like.models.families.blocks import with_every_block
+from sharktank_like.models.families.blocks import dense_layer, repeated, with_every_block
 from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.rope import describe_rotary, read_rotary
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation, fused_attention
-from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Norm, Residual
+from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Residual
 from sharktank_like.models.positions import alibi_slopes
-from sharktank_like.support.limits import MOST_BLOCKS
 
 _SIZES = {
     "vocab_size": 65024,
@@ -36,7 +35,6 @@ def translate(config: Settings) -> Translation:
     feed_forward = FeedForward(config.size("ffn_hidden_size", 4 * width), activation, gated=False)
     norm = Norm(config.number("layer_norm_epsilon", 1e-5), centred=True)
     block = Block(attention, feed_forward, norm, _read_residual(config, is_new))
-    blocks = (block,) * config.size("num_hidden_layers", most=MOST_BLOCKS)
 
     names = bloom.NAMES | fused_attention(bloom.FUSED_ATTENTION, attention, per_kv_head=True)
     if block.residual == "parallel":
@@ -44,7 +42,7 @@ def translate(config: Settings) -> Translation:
     biased = {node for node in names if node.endswith("_norm")}
     if config.flag("bias", False):
         biased |= names.keys() - {"token_embd", "output"}
-    decoder = Decoder(config.size("vocab_size"), width, length, blocks, norm)
+    decoder = repeated(block, config, width, length)
     return Translation(decoder, names, biased, config.flag("tie_word_embeddings", True))
 
 
@@ -78,12 +76,10 @@ def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
     return with_every_block(gguf_metadata.read_layer_normed(config, "gelu"), residual=residual)
 
 
-def describe(decoder: Decoder, biased: set[str]) -> Options | None:
+def describe(decoder: Decoder, biased: set[str]) -> Options:
     block = decoder.blocks[0]
-    attention, layer = block.attention, block.feed_forward
+    attention, layer = block.attention, dense_layer(decoder)
     is_grouped = 1 < attention.kv_head_count < attention.head_count
-    if isinstance(layer, MoE):
-        return None
     return describe_rotary(decoder) | {
         "layer_norm_epsilon": decoder.norm.epsilon,
         "new_decoder_architecture": block.residual == "parallel" or is_grouped,

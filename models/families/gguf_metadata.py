@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families.blocks import repeated
 from sharktank_like.models.families.rope import read_rotary
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Rotary
 from sharktank_like.ops.tokenwise import Activation
-from sharktank_like.support.limits import MOST_BLOCKS
 
 _YARN_OPTIONS = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
@@ -34,8 +34,7 @@ def _read_decoder(config: Settings, layer: FeedForward, norm: Norm) -> Decoder:
     length = config.size("context_length")
     rotary = _read_rotary(config, head_dim, length)
     attention = Attention(heads, config.size("attention.head_count_kv", heads), head_dim, rotary)
-    blocks = (Block(attention, layer, norm),) * config.size("block_count", most=MOST_BLOCKS)
-    return Decoder(config.size("vocab_size"), width, length, blocks, norm)
+    return repeated(Block(attention, layer, norm), config, width, length, "block_count")
 
 
 def _read_rotary(config: Settings, head_dim: int, length: int) -> Rotary:

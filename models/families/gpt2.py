@@ -4,20 +4,23 @@ from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import gguf_metadata
-from sharktank_like.models.families.blocks import with_attention, with_blocks, with_every_attention
+from sharktank_like.models.families.blocks import (
+    repeated,
+    with_attention,
+    with_blocks,
+    with_every_attention,
+)
 from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
     ACTIVATIONS,
     Module,
-    Place,
     Translation,
     fused_attention,
 )
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm
-from sharktank_like.support.limits import MOST_BLOCKS
 
-_NAMES: dict[str, Place] = {
+_NAMES: dict[str, str | Module] = {
     "token_embd": "transformer.wte",
     "position_embd": "transformer.wpe",
     "blk.{}.attn_norm": "transformer.h.{}.ln_1",
@@ -55,16 +58,12 @@ def read_decoder(config: Settings, usual_length: int) -> Decoder:
     """The options that GPT-2 shares with GPT-J. The result has no positions yet."""
     width = config.size(config.spelling("hidden_size", "n_embd"))
     heads = config.size(config.spelling("num_attention_heads", "n_head"))
-    depth = config.size(config.spelling("num_hidden_layers", "n_layer"), most=MOST_BLOCKS)
     length = config.size(config.spelling("max_position_embeddings", "n_positions"), usual_length)
     activation = config.choice("activation_function", ACTIVATIONS, "gelu_new")
     norm = Norm(config.number("layer_norm_epsilon", 1e-5), centred=True)
-    block = Block(
-        Attention(heads, heads, width // heads, rotary=None),
-        FeedForward(config.size("n_inner", 4 * width), activation, gated=False),
-        norm,
-    )
-    return Decoder(config.size("vocab_size"), width, length, (block,) * depth, norm)
+    feed_forward = FeedForward(config.size("n_inner", 4 * width), activation, gated=False)
+    block = Block(Attention(heads, heads, width // heads, rotary=None), feed_forward, norm)
+    return repeated(block, config, width, length, "num_hidden_layers", "n_layer")
 
 
 def read_gguf(config: Settings, tensors: set[str]) -> Decoder:

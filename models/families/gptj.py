@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import gguf_metadata, gpt2
-from sharktank_like.models.families.blocks import with_every_block
+from sharktank_like.models.families.blocks import dense_layer, with_every_block
 from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation, paired_rotary
-from sharktank_like.models.layers import MoE, Rotary
+from sharktank_like.models.layers import Rotary
 
 _BIASED_NAMES = {
     "blk.{}.attn_norm": "transformer.h.{}.ln_1",
@@ -42,13 +42,11 @@ def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
     return with_every_block(decoder, residual="parallel_one_norm")
 
 
-def describe(decoder: Decoder, biased: set[str]) -> Options | None:
-    rotary, layer = decoder.blocks[0].attention.rotary, decoder.blocks[0].feed_forward
-    if rotary is None or isinstance(layer, MoE):
-        return None
+def describe(decoder: Decoder, biased: set[str]) -> Options:
+    rotary, layer = decoder.blocks[0].attention.rotary, dense_layer(decoder)
     return {
         "layer_norm_epsilon": decoder.norm.epsilon,
-        "rotary_dim": rotary.width,
+        "rotary_dim": rotary and rotary.width,
         "n_inner": layer.hidden_width,
         "activation_function": layer.activation.replace("gelu_tanh", "gelu_new"),
     }

@@ -4,6 +4,8 @@ from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import gguf_metadata
 from sharktank_like.models.families.blocks import (
     FULL_ATTENTION,
+    dense_layer,
+    repeated,
     with_every_attention,
     with_every_block,
 )
@@ -12,7 +14,6 @@ from sharktank_like.models.families.rope import describe_rotary, read_rotary
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation
 from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Norm
-from sharktank_like.support.limits import MOST_BLOCKS
 
 ATTENTION_NAMES = {
     "blk.{}.attn_q": "model.layers.{}.self_attn.q_proj",
@@ -73,8 +74,7 @@ def read_decoder(config: Settings, *, lenient: bool = False) -> Decoder:
     norm = Norm(config.number("rms_norm_eps", 1e-6))
     attention = Attention(heads, config.size("num_key_value_heads", heads), head_dim, rotary)
     block = Block(attention, read_feed_forward(config), norm)
-    blocks = (block,) * config.size("num_hidden_layers", most=MOST_BLOCKS)
-    return Decoder(config.size("vocab_size"), width, context_length, blocks, norm)
+    return repeated(block, config, width, context_length)
 
 
 def read_feed_forward(config: Settings, width_key: str = "intermediate_size") -> FeedForward:
@@ -100,18 +100,13 @@ def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
 
 
 def describe(decoder: Decoder, biased: set[str]) -> Options:
-    biases = {
-        "attention_bias": "blk.{}.attn_output" in biased,
-        "mlp_bias": "blk.{}.ffn_up" in biased,
-    }
+    biases = {"attention_bias": "blk.{}.attn_q" in biased, "mlp_bias": "blk.{}.ffn_up" in biased}
     return describe_decoder(decoder) | biases
 
 
 def describe_decoder(decoder: Decoder) -> Options:
-    """The inverse of `read_decoder`. With no dense layer, an expert gives the width."""
-    attention, layers = decoder.blocks[0].attention, [b.feed_forward for b in decoder.blocks]
-    layer = min(layers, key=lambda layer: isinstance(layer, MoE))
-    dense = layer.expert if isinstance(layer, MoE) else layer
+    """The inverse of `read_decoder`."""
+    attention, dense = decoder.blocks[0].attention, dense_layer(decoder)
     return {
         "num_key_value_heads": attention.kv_head_count,
         "head_dim": attention.head_dim,

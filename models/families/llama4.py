@@ -49,19 +49,13 @@ def translate(config: Settings, prefix: str = "") -> Translation:
     config = config.with_defaults(**_DEFAULTS).with_usual_sizes(**_SIZES)
     config.expect(is_causal=True)
     plain = llama.read_decoder(config, lenient=True)
-    attentions, feed_forwards = _read_attentions(config, plain), _read_feed_forwards(config, plain)
-    decoder = with_blocks(
-        plain,
-        lambda i, block: replace(block, attention=attentions[i], feed_forward=feed_forwards[i]),
-    )
+    layers = zip(_read_attentions(config, plain), _read_feed_forwards(config, plain), strict=True)
+    decoder = replace(plain, blocks=tuple(Block(*pair, plain.norm) for pair in layers))
     attention = plain.blocks[0].attention
-    return Translation(
-        decoder,
-        _names(prefix, attention, config.size("intermediate_size")),
-        llama.ATTENTION_NAMES if config.flag("attention_bias", False) else (),
-        llama.is_tied(config),
-        dict.fromkeys(_UNWEIGHTED, torch.ones(attention.head_dim)),
-    )
+    names = _names(prefix, attention, config.size("intermediate_size"))
+    biased = llama.ATTENTION_NAMES if config.flag("attention_bias", False) else ()
+    ones = dict.fromkeys(_UNWEIGHTED, torch.ones(attention.head_dim))
+    return Translation(decoder, names, biased, llama.is_tied(config), ones)
 
 
 def _read_attentions(config: Settings, plain: Decoder) -> list[Attention]:
@@ -107,19 +101,16 @@ def _read_feed_forwards(config: Settings, plain: Decoder) -> list[FeedForward | 
     ]
 
 
-def _names(prefix: str, attention: Attention, expert_width: int) -> dict[str, Place]:
+def _names(prefix: str, attention: Attention, width: int) -> dict[str, Place]:
     names = {node: prefix + module for node, module in llama.NAMES.items()}
     layer = prefix + "model.layers.{}.feed_forward"
     for part in ("gate", "up", "down"):
         names[f"blk.{{}}.ffn_{part}"] = f"{layer}.{part}_proj"
         names[f"blk.{{}}.ffn_{part}_shexp"] = f"{layer}.shared_expert.{part}_proj"
     experts, projections = f"{layer}.experts", ("gate_proj", "up_proj", "down_proj")
-    return {
-        **names,
-        **paired_rotary(names["blk.{}.attn_q"], names["blk.{}.attn_k"], attention),
-        "blk.{}.ffn_gate_inp": f"{layer}.router",
-        **expert_stacks(experts, experts, projections, expert_width, transposed=True),
-    }
+    names["blk.{}.ffn_gate_inp"] = f"{layer}.router"
+    paired = paired_rotary(names["blk.{}.attn_q"], names["blk.{}.attn_k"], attention)
+    return names | paired | expert_stacks(experts, experts, projections, width, transposed=True)
 
 
 def read_gguf(config: Settings, tensors: set[str]) -> Decoder:

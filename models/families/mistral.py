@@ -39,12 +39,8 @@ def translate_mixtral(config: Settings) -> Translation:
     return Translation(decoder, names, (), llama.is_tied(config))
 
 
-def describe(decoder: Decoder, biased: set[str]) -> Options:
-    return llama.describe_decoder(decoder) | describe_windows(decoder, per_layer=False)
-
-
-def describe_ministral(decoder: Decoder, biased: set[str]) -> Options:
-    return llama.describe_decoder(decoder) | describe_windows(decoder)
+def describe(decoder: Decoder, biased: set[str], per_layer: bool = False) -> Options:
+    return llama.describe_decoder(decoder) | describe_windows(decoder, per_layer=per_layer)
 
 
 def describe_mixtral(decoder: Decoder, biased: set[str]) -> Options | None:
@@ -55,10 +51,11 @@ def describe_mixtral(decoder: Decoder, biased: set[str]) -> Options | None:
     return describe(decoder, biased) | experts
 
 
+_MINISTRAL = Writer("MinistralForCausalLM", partial(describe, per_layer=True))
 # GGUF has them as Llama. transformers takes their tokenizer.json as it is, whatever class it names.
 _family = partial(Family, forces_tokenizer=True)
 FAMILIES = {
     "mistral": _family(translate, writer=Writer("MistralForCausalLM", describe)),
-    "ministral": _family(translate, writer=Writer("MinistralForCausalLM", describe_ministral)),
+    "ministral": _family(translate, writer=_MINISTRAL),
     "mixtral": _family(translate_mixtral, writer=Writer("MixtralForCausalLM", describe_mixtral)),
 }

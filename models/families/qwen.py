@@ -2,12 +2,12 @@
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import gguf_metadata
+from sharktank_like.models.families.blocks import repeated
 from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.rope import notice_unscaled
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Place, Translation, fused_attention
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Rotary
-from sharktank_like.support.limits import MOST_BLOCKS
 
 _OPTIONALLY_BIASED: dict[str, Place] = {
     "blk.{}.attn_output": "transformer.h.{}.attn.c_proj",
@@ -39,11 +39,10 @@ def translate(config: Settings) -> Translation:
     norm = Norm(config.number("layer_norm_epsilon", 1e-6))
     hidden_width = config.size("intermediate_size") // 2  # it counts both gate and up
     block = Block(attention, FeedForward(hidden_width), norm)
-    blocks = (block,) * config.size("num_hidden_layers", most=MOST_BLOCKS)
 
     fused = fused_attention("transformer.h.{}.attn.c_attn", attention)
     biased = fused if config.flag("no_bias", True) else fused | _OPTIONALLY_BIASED
-    decoder = Decoder(config.size("vocab_size"), width, length, blocks, norm)
+    decoder = repeated(block, config, width, length)
     return Translation(decoder, _NAMES | fused, biased, config.flag("tie_word_embeddings", False))
 
 

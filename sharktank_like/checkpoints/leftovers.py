@@ -45,19 +45,14 @@ def pass_over_harmless(leftovers: list[str], own_prefixes: tuple[str, ...]) -> l
 
     That would be a scale, a bias or a block, without which the weights make another model.
     """
-    harmless, rest = [], []
-    for name in leftovers:
-        is_buffer = name.rpartition(".")[2] in _OTHER_BUFFERS
-        if is_buffer or not name.startswith(own_prefixes):
-            harmless.append(name)
-        else:
-            rest.append(name)
+    buffers = {name for name in leftovers if name.rpartition(".")[2] in _OTHER_BUFFERS}
+    harmless = [name for name in leftovers if name in buffers or not name.startswith(own_prefixes)]
     if harmless:
         notice(
             f"{len(harmless)} tensors are not used, such as {', '.join(harmless[:3])}: "
             "the language model has no place for them"
         )
-    return rest
+    return [name for name in leftovers if name not in buffers and name.startswith(own_prefixes)]
 
 
 def _is_idle_bias(name: str, stored: Mapping[str, Leaf]) -> bool:

@@ -13,6 +13,7 @@ from sharktank_like.models.decoder import Model
 from sharktank_like.models.families.translation import Translation, pattern_of
 from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import PathLike
 from sharktank_like.support.flags import FLOAT_TYPES
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.dataset import Dataset
@@ -26,8 +27,7 @@ _DTYPES = {name: parse_dtype(name) for name in FLOAT_TYPES}
 
 def load_shapes(source: Source, scheme: str | None) -> Dataset:
     """Takes a `config.json`, its folder or a hub name. Other sources have their shapes at hand."""
-    path = _find_config(source)
-    if path is None or isinstance(source, Dataset):
+    if isinstance(source, Dataset) or (path := _find_config(source)) is None:
         return load(source)
     config = read_config(path)
     if "quantization_config" in config or "compression_config" in config:
@@ -44,9 +44,7 @@ def load_shapes(source: Source, scheme: str | None) -> Dataset:
     return replace(model, name=name_of(source)).to_dataset()
 
 
-def _find_config(source: Source) -> Path | None:
-    if isinstance(source, Dataset):
-        return None
+def _find_config(source: PathLike) -> Path | None:
     path = as_path(source, "the source")
     if hub.is_name(source):
         return hub.download(str(source), weights=False) / "config.json"

@@ -78,9 +78,10 @@ def _read_file(path: Path) -> Dataset:
 
         return read_sharktank(path, entries)
     if magic == b"GGUF":
-        from sharktank_like.checkpoints.gguf.model import read_gguf
+        from sharktank_like.checkpoints.gguf.files import read_parts
+        from sharktank_like.checkpoints.gguf.model import read_model
 
-        return read_gguf(path)
+        return read_model(*read_parts(path), path)
     if is_adapter_file(path):
         refuse_adapter(path, path.parent)
     if path.suffix in (".safetensors", ".json"):

@@ -54,12 +54,12 @@ def _negated_half(start: int) -> Field:
     return lambda blocks: -_half(start)(blocks)
 
 
-def _striped(start: int, count: int, bits: int, run: int) -> Field:
-    """`count` values, in runs of bytes: first the low bits of a whole run, then the next bits."""
+def _striped(start: int, count: int, bits: int, group: int) -> Field:
+    """`count` values, in groups of bytes: first the low bits of a whole group, then the next."""
 
     def read(blocks: torch.Tensor) -> torch.Tensor:
-        runs = blocks[:, start : start + count * bits // 8].unflatten(1, (-1, run))
-        stripes = [(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+        groups = blocks[:, start : start + count * bits // 8].unflatten(1, (-1, group))
+        stripes = [(groups >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
         return torch.stack(stripes, 2).flatten(1)
 
     return read

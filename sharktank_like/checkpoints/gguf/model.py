@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from sharktank_like.checkpoints.gguf.files import read_parts
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import read_end_tokens, read_tokenizer
 from sharktank_like.models.decoder import Decoder, Model
@@ -33,10 +32,6 @@ _SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"
 _HARMLESS = ("rope.scaling.finetuned", "tensor_data_layout")
 
 
-def read_gguf(path: Path) -> Dataset:
-    return read_model(*read_parts(path), path)
-
-
 def read_model(
     metadata: Mapping[str, Any],
     stored: Mapping[str, Leaf],
@@ -44,9 +39,8 @@ def read_model(
     is_paired: bool | None = None,
 ) -> Dataset:
     """`is_paired` overrides the rotary order that the architecture has in GGUF files."""
-    architecture = Settings(metadata, str(path)).choice(
-        "general.architecture", gguf_architectures()
-    )
+    general = Settings(metadata, str(path))
+    architecture = general.choice("general.architecture", gguf_architectures())
     prefix, leaves = metadata["general.architecture"] + ".", dict(stored)
     options = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
     table = leaves.get("token_embd.weight")
@@ -62,8 +56,10 @@ def read_model(
     if all(f"{name.format(0)}.weight" in leaves for name in architecture.names.values()):
         names |= architecture.names
     ones = dict.fromkeys(architecture.unweighted, torch.ones(decoder.blocks[0].attention.head_dim))
-    is_tied = "output.weight" not in leaves
-    translation = Translation(decoder, names, _find_biased(names, leaves), is_tied, ones)
+    translation = Translation(decoder, names, (), "output.weight" not in leaves, ones)
+    found = biased_in(leaves)  # the metadata does not tell, and what one block has, all must have
+    biased = {node for node in names if translation.modules_of(node)[0].name in found}
+    translation = replace(translation, biased=biased)
     theta = rename(leaves, translation, f"the weights in {path} do not fit its metadata")
     tokenizer, sampling = read_tokenizer(metadata), _read_sampling(metadata)
     return Model(decoder, theta, tokenizer, read_end_tokens(metadata), sampling).to_dataset()
@@ -98,13 +94,3 @@ def _find_names(decoder: Decoder, stored: Collection[str], is_paired: bool) -> d
     for node in [node for node in names if node.endswith("_exps")]:
         names[node] = (Module(node), Module(node.replace("_exps", ".{expert}")))  # as in 2023
     return names
-
-
-def _find_biased(names: Mapping[str, Place], stored: Collection[str]) -> set[str]:
-    """The metadata does not tell. What one block has, all must have."""
-    found = biased_in(stored)
-    return {
-        node
-        for node, place in names.items()
-        if (place.name if isinstance(place, Module) else place) in found
-    }

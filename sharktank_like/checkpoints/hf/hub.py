@@ -72,8 +72,9 @@ def download(name: str, *, weights: bool = True) -> Path:
                 huggingface_hub.snapshot_download(name, allow_patterns=older)
         if file := named_weights(folder):
             path = Path(huggingface_hub.hf_hub_download(name, file))
-            for shard in indexed_files(path) if path.suffix == ".json" else ():
-                huggingface_hub.hf_hub_download(name, shard.name)
+            if path.suffix == ".json":
+                for shard in indexed_files(path):
+                    huggingface_hub.hf_hub_download(name, shard.name)
         return folder
     except errors.GatedRepoError:
         raise InputError(

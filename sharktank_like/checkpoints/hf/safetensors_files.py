@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors.torch
@@ -18,6 +17,7 @@ from sharktank_like.support.reporting import track
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
+_INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 2**31  # the library writes a file from memory
 _DTYPES = {
     "F64": torch.float64,
@@ -39,50 +39,35 @@ _DTYPES = {
 
 def read_safetensors(folder: Path, name: str | None = None) -> dict[str, InferenceTensor]:
     """`name` is that of a file or an index to read in place of the usual ones."""
-    if name is None:
-        return read_each(_list_files(folder), _read_file)
-    path = folder / name
-    return read_each(indexed_files(path) if path.suffix == ".json" else [path], _read_file)
+    path = folder / (name or "model.safetensors")
+    if not name and not path.exists():
+        path = folder / _INDEX
+    if name or path.exists():
+        return read_each(indexed_files(path) if path.suffix == ".json" else [path], _read_file)
+    if paths := sorted(p for p in folder.glob("*.safetensors") if not is_adapter_file(p)):
+        return read_each(paths, _read_file)
+    refuse_unfinished(folder, "*")
+    raise InputError(f"{folder} has no .safetensors files, and no pytorch_model.bin")
 
 
-def write_safetensors(folder: Path, planes: Mapping[str, Plane]) -> None:
-    shards: list[list[str]] = []
-    room = 0
-    for name, plane in planes.items():
-        if plane.nbytes > room or not shards:
-            shards.append([])
-            room = _SHARD_BYTES
-        shards[-1].append(name)
-        room -= plane.nbytes
-    files = {
-        f"model-{number:05}-of-{len(shards):05}.safetensors": names
-        for number, names in enumerate(shards, 1)
-    }
-    for file, names in track(files.items(), "Writing the weights"):
+def write_safetensors(folder: Path, planes: dict[str, Plane]) -> None:
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    shards = split_state_dict_into_shards_factory(
+        planes,
+        get_storage_size=lambda plane: plane.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_SHARD_BYTES,
+    )
+    for file, names in track(shards.filename_to_tensors.items(), "Writing the weights"):
         # Copies, since the library refuses tensors that share memory.
         tensors = {n: planes[n].load().clone(memory_format=torch.contiguous_format) for n in names}
-        path = folder / (file if len(files) > 1 else "model.safetensors")
-        with utf8_name(path) as plain:
+        with utf8_name(folder / file) as plain:
             safetensors.torch.save_file(tensors, plain, {"format": "pt"})
         del tensors
-    if len(files) > 1:
-        index = {
-            "metadata": {"total_size": sum(plane.nbytes for plane in planes.values())},
-            "weight_map": {name: file for file, names in files.items() for name in names},
-        }
-        write_json(folder / "model.safetensors.index.json", index)
-
-
-def _list_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        if paths := sorted(p for p in folder.glob("*.safetensors") if not is_adapter_file(p)):
-            return paths
-        refuse_unfinished(folder, "*")
-        raise InputError(f"{folder} has no .safetensors files, and no pytorch_model.bin")
-    return indexed_files(index)
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        write_json(folder / _INDEX, index)
 
 
 def _read_file(path: Path) -> dict[str, InferenceTensor]:

@@ -27,7 +27,12 @@ from sharktank_like.checkpoints.quantized.targets import (
     read_targets,
     subclass_target,
 )
-from sharktank_like.checkpoints.quantized.words import unpack_words, word_count, words_to_bytes
+from sharktank_like.checkpoints.quantized.words import (
+    unpack_words,
+    with_sign_of,
+    word_count,
+    words_to_bytes,
+)
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.types.layouts import GroupedLayout
 from sharktank_like.types.packing import pack_bits, packed_size
@@ -115,8 +120,9 @@ def _cache_reader(config: Settings, groups: list[Settings]) -> Reader:
     dtype, is_whole = _activation_type(scheme), _strategy(scheme, _CACHE_STRATEGIES) == "tensor"
 
     def read(module: StoredModule) -> None:
-        for key in ("k_scale", "v_scale") if is_whole else ():
-            _require_one_scale(module, key)
+        if is_whole:
+            _require_one_scale(module, "k_scale")
+            _require_one_scale(module, "v_scale")
         read_cache_scales(module, dtype)
 
     return read
@@ -195,7 +201,8 @@ def _read_inputs(module: StoredModule, inputs: Settings) -> None:
         module.leaves["q_input"] = DynamicScaledQuantizer(dtype=dtype, per="tensor")
     else:
         module.leaves["q_input"] = DynamicScaledQuantizer(dtype=dtype)
-        module.notices += [COARSER_INPUTS] if strategy == "group" else []
+        if strategy == "group":
+            module.notices.append(COARSER_INPUTS)
 
 
 def _read_weight(module: StoredModule, group: _Weights) -> PlanarQuantizedTensor:
@@ -212,8 +219,7 @@ def _read_weight(module: StoredModule, group: _Weights) -> PlanarQuantizedTensor
     if group.dtype == FP8:
         return scaled_weight(codes, scale, group.block)
     if group.bits == 8 and len(planes) == 2:
-        signed = codes.map(lambda data: data.view(torch.int8) ^ -128, dtype=torch.int8)
-        return scaled_weight(signed, scale, group.block)
+        return scaled_weight(with_sign_of(codes, torch.int8), scale, group.block)
     if group.block[0] != 1:  # our groups lie within a row
         rows = torch.arange(shape[0]) // (group.block[0] or shape[0])
         for key in planes.keys() & {"scale", "zero"}:

@@ -43,8 +43,8 @@ def take_scale(
         block = PER_TENSOR if math.prod(scale.shape) == 1 else PER_ROW
     counts = block_counts(shape, block)
     fits = [size for size in scale.shape if size != 1] == [size for size in counts if size != 1]
-    is_turned = len(scale.shape) == len(counts) and scale.shape != counts
-    if not fits or (is_turned and not any_axis):
+    is_transposed = len(scale.shape) == len(counts) and scale.shape != counts
+    if not fits or (is_transposed and not any_axis):
         module.refuse(f"has {key} of the shape {list(scale.shape)}, not {list(counts)}")
     if scale.dtype in _EXPONENTS:
         scale = scale.map(lambda data: data.view(torch.float8_e8m0fnu).float(), dtype=torch.float32)

@@ -44,7 +44,7 @@ def _read_weight(module: StoredModule) -> PlanarQuantizedTensor:
         module.refuse(f"has {groups} groups in its {_FACTORS}, which do not divide {inputs} inputs")
 
     def untile(data: torch.Tensor) -> torch.Tensor:
-        # A word has 8 columns of a run of 32: its low half the even ones, its high half the odd.
+        # A word has 8 columns of a block of 32: its low half the even ones, its high half the odd.
         halves = data.contiguous().view(torch.uint8).view(row_tiles, -1, 8, 4, words, 2, 2)
         even, odd = halves.unbind(5)
         pairs = torch.stack([even & 15 | odd << 4, even >> 4 | odd & 0xF0], -1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sharktank_like.checkpoints.quantized.words import with_sign_of
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
@@ -50,7 +51,7 @@ def _tensor_scaled(name: str, shape: Shape, planes: Planes, options: Options) ->
         raise InputError(f"{name} has offsets other than a whole number for each row of bytes")
     rows = (*shape[:-1], 1)
     ours = {
-        "codes": _unsigned(codes),
+        "codes": with_sign_of(codes, torch.uint8),
         "scale": planes["d"].map(lambda data: data.reshape(counts).expand(rows), rows),
         "zero": Plane.of(zeros.byte().reshape(counts).expand(rows)),
     }
@@ -67,7 +68,8 @@ def _block_scaled(name: str, shape: Shape, planes: Planes, options: Options) -> 
     if codes.dtype not in (torch.int8, torch.uint8):
         raise InputError(f"{name} has offsets, and codes that are not integers of one byte")
     grouped = GroupedLayout(8, group, 128 * (codes.dtype == torch.int8), has_offset="m" in planes)
-    return PlanarQuantizedTensor(shape, grouped, {"codes": _unsigned(codes), **factors}, name=name)
+    codes = with_sign_of(codes, torch.uint8)
+    return PlanarQuantizedTensor(shape, grouped, {"codes": codes, **factors}, name=name)
 
 
 def _block_scaled_i4(name: str, shape: Shape, planes: Planes, options: Options) -> Leaf:
@@ -129,12 +131,6 @@ def _nibbles(stored: Plane, shape: Shape, name: str) -> Plane:
         return pack_bits(torch.stack([data & 15, data >> 4], -1).flatten(-2), 4)
 
     return rows.map(pad, (*shape[:-1], packed_size(shape[-1], 4)), torch.uint8)
-
-
-def _unsigned(codes: Plane) -> Plane:
-    if codes.dtype == torch.uint8:
-        return codes
-    return codes.map(lambda data: data.view(torch.uint8) ^ 128, dtype=torch.uint8)
 
 
 def _reshaped(plane: Plane, shape: Shape, name: str) -> Plane:

@@ -1,13 +1,12 @@
 """Our weights and quantizers as compressed-tensors stores them: the inverse of `compressed`."""
 
 import math
-from typing import NoReturn
 
 import torch
 
 from sharktank_like.checkpoints.quantized.modules import StoredModule
 from sharktank_like.checkpoints.quantized.scales import FP8, PER_ROW, PER_TENSOR
-from sharktank_like.checkpoints.quantized.words import pack_words, word_count
+from sharktank_like.checkpoints.quantized.words import pack_words, with_sign_of, word_count
 from sharktank_like.models.families.settings import Options
 from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
@@ -81,11 +80,11 @@ def _compress_weight(
         planes["weight_packed"] = _packed(codes, bits)
         planes["weight_shape"] = Plane.of(torch.tensor([outputs, inputs]))
     else:
-        planes["weight"] = _signed(codes)
+        planes["weight"] = with_sign_of(codes, torch.int8)
     if zero is not None and is_packed:  # down the rows
         planes["weight_zero_point"] = _transposed(_packed(_transposed(zero), bits))
     elif zero is not None:
-        planes["weight_zero_point"] = _signed(zero)
+        planes["weight_zero_point"] = with_sign_of(zero, torch.int8)
     module.leaves |= {key: PrimitiveTensor(plane) for key, plane in planes.items()}
     kind = "float" if is_float else "int"
     rounding = {"num_bits": bits, "type": kind, "symmetric": zero is None, "dynamic": False}
@@ -97,24 +96,16 @@ def _compress_weight(
 
 def _measure(module: StoredModule, weight: PlanarQuantizedTensor) -> tuple[int, Shape]:
     """The bits of a code, and the block that shares a scale."""
-    layout = weight.layout
+    layout, block = weight.layout, None
     if isinstance(layout, ScaledLayout) and weight.dtype in _TYPES:
         bits, block = 8, layout.block[-2:]
     elif isinstance(layout, GroupedLayout):
-        bits, block = layout.bits, (1, layout.group)
-        is_centred = layout.center == (0 if layout.has_zero else 2 ** (bits - 1))
-        if not is_centred or layout.has_offset or layout.supergroup or layout.has_index:
-            _refuse_weight(module, weight)
-    else:
-        _refuse_weight(module, weight)
-    is_known = block == PER_TENSOR or block[0] == 1 or WHOLE not in block
-    if any(weight.origin) or not is_known:
-        _refuse_weight(module, weight)
+        is_centred = layout.center == (0 if layout.has_zero else 2 ** (layout.bits - 1))
+        if is_centred and not (layout.has_offset or layout.supergroup or layout.has_index):
+            bits, block = layout.bits, (1, layout.group)
+    if not block or any(weight.origin) or (WHOLE in block and block not in (PER_TENSOR, PER_ROW)):
+        module.refuse(f"is {weight.describe()}")
     return bits, block
-
-
-def _refuse_weight(module: StoredModule, weight: PlanarQuantizedTensor) -> NoReturn:
-    module.refuse(f"is {weight.describe()}")
 
 
 def _dividing(module: StoredModule, block: Shape, inputs: int) -> tuple[Shape, int]:
@@ -148,14 +139,6 @@ def _transposed(plane: Plane) -> Plane:
     return plane.map(torch.t, plane.shape[::-1])
 
 
-def _signed(codes: Plane) -> Plane:
-    if codes.dtype != torch.uint8:
-        return codes
-    return codes.map(lambda data: data.view(torch.int8) ^ -128, dtype=torch.int8)
-
-
 def _packed(codes: Plane, bits: int) -> Plane:
-    def pack(data: torch.Tensor) -> torch.Tensor:
-        return pack_words(data.view(torch.uint8) ^ 128 if data.dtype == torch.int8 else data, bits)
-
-    return codes.map(pack, (codes.shape[0], word_count(codes.shape[1], bits)), torch.int32)
+    shape = (codes.shape[0], word_count(codes.shape[1], bits))
+    return with_sign_of(codes, torch.uint8).map(lambda c: pack_words(c, bits), shape, torch.int32)
