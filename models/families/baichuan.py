@@ -6,8 +6,7 @@ Neither difference is an option: each model ships its own code. We go by what el
 from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import llama
-from sharktank_like.models.families.blocks import with_alibi
+from sharktank_like.models.families import blocks, llama
 from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Module, Translation, fused_attention
@@ -20,9 +19,8 @@ _VOCABULARY_1, _VOCABULARY_2 = 64000, 125696
 def translate(config: Settings) -> Translation:
     decoder = llama.read_decoder(config)
     width, vocabulary = decoder.width, decoder.vocabulary_size
-    has_alibi = width == _WIDTH_13B or (
-        width != _WIDTH_7B and "max_position_embeddings" not in config
-    )
+    has_length = "max_position_embeddings" in config
+    has_alibi = width == _WIDTH_13B or (width != _WIDTH_7B and not has_length)
     is_second = vocabulary >= _VOCABULARY_2 or "z_loss_weight" in config
     if width not in (_WIDTH_7B, _WIDTH_13B) or vocabulary not in (_VOCABULARY_1, _VOCABULARY_2):
         notice(
@@ -30,7 +28,7 @@ def translate(config: Settings) -> Translation:
             f" with {'ALiBi' if has_alibi else 'rotary positions'}"
         )
     if has_alibi:
-        decoder = with_alibi(decoder)
+        decoder = blocks.with_alibi(decoder)
     length = config.size(config.spelling("max_position_embeddings", "model_max_length"), 4096)
     names = {
         **llama.NAMES,
@@ -44,7 +42,7 @@ def translate(config: Settings) -> Translation:
 
 def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
     decoder = llama.read_gguf(config, tensors)
-    return with_alibi(decoder) if len(decoder.blocks) == _BLOCKS_13B else decoder
+    return blocks.with_alibi(decoder) if len(decoder.blocks) == _BLOCKS_13B else decoder
 
 
 FAMILIES = {"baichuan": Family(translate, Gguf("baichuan", read_gguf, is_paired=True))}

@@ -59,17 +59,14 @@ def with_windows(
         config.ignore("layer_types", "in this family, all layers attend alike")
         sliding = usual
     window = config.size("sliding_window") if any(sliding) else None
-    return with_blocks(
-        decoder, lambda i, block: with_attention(block, window=window if sliding[i] else None)
-    )
+    windows = [window if is_sliding else None for is_sliding in sliding]
+    return with_blocks(decoder, lambda i, block: with_attention(block, window=windows[i]))
 
 
-def describe_windows(decoder: Decoder, *, per_layer: bool = True) -> Options:
+def describe_windows(decoder: Decoder, per_layer: bool) -> Options:
     windows = [block.attention.window for block in decoder.blocks]
-    kinds = ["sliding_attention" if size else "full_attention" for size in windows]
-    return {"sliding_window": max(windows, key=bool)} | (
-        {"layer_types": kinds} if per_layer else {}
-    )
+    kinds = {"layer_types": ["sliding_attention" if size else "full_attention" for size in windows]}
+    return {"sliding_window": max(windows, key=bool), **(kinds if per_layer else {})}
 
 
 def dense_layer(decoder: Decoder) -> FeedForward:

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import gguf_metadata
-from sharktank_like.models.families.blocks import repeated, with_alibi
+from sharktank_like.models.families import blocks, gguf_metadata
 from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Place, Translation, fused_attention
@@ -37,7 +36,7 @@ def translate(config: Settings) -> Translation:
     feed_forward = FeedForward(4 * width, "gelu_tanh", gated=False)
     block = Block(attention, feed_forward, norm, "from_norm" if from_norm else "sequential")
     length = config.size("seq_length", 2048)
-    decoder = repeated(block, config, width, length, "num_hidden_layers", "n_layer")
+    decoder = blocks.repeated(block, config, width, length, "num_hidden_layers", "n_layer")
     names = NAMES | fused_attention(FUSED_ATTENTION, attention, per_kv_head=True)
     biased, skipped = names.keys() - {"token_embd", "output"}, {}
     if config.flag("slow_but_exact", False) and config.integer("pretraining_tp", 1) > 1:
@@ -51,7 +50,7 @@ def translate(config: Settings) -> Translation:
 def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
     config.expect(**{"attention.max_alibi_bias": 8})
     decoder = gguf_metadata.read_layer_normed(config, "gelu_tanh")
-    return replace(with_alibi(decoder), embedding_norm=True)
+    return replace(blocks.with_alibi(decoder), embedding_norm=True)
 
 
 def describe(decoder: Decoder, biased: set[str]) -> Options:

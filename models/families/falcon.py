@@ -1,21 +1,13 @@
 """Falcon: multi-query, the new decoder with grouped queries, and the ALiBi models."""
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import bloom, gguf_metadata
-from sharktank_like.models.families.blocks import dense_layer, repeated, with_every_block
+from sharktank_like.models.families import blocks, bloom, gguf_metadata, rope
 from sharktank_like.models.families.family import Family, Gguf, Writer
-from sharktank_like.models.families.rope import describe_rotary, read_rotary
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation, fused_attention
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Residual
 from sharktank_like.models.positions import alibi_slopes
 
-_SIZES = {
-    "vocab_size": 65024,
-    "hidden_size": 4544,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 71,
-}
 _PARALLEL_NORMS = {
     "blk.{}.attn_norm": "transformer.h.{}.ln_attn",
     "blk.{}.ffn_norm": "transformer.h.{}.ln_mlp",
@@ -27,7 +19,9 @@ _GGUF_PARALLEL_NORMS = {
 
 
 def translate(config: Settings) -> Translation:
-    config = config.with_defaults(multi_query=True, parallel_attn=True).with_usual_sizes(**_SIZES)
+    config = config.with_defaults(multi_query=True, parallel_attn=True).with_usual_sizes(
+        vocab_size=65024, hidden_size=4544, num_hidden_layers=32, num_attention_heads=71
+    )
     width = config.size(config.spelling("n_embed", "hidden_size"))
     is_new = config.flag("new_decoder_architecture", False)
     attention, length = _read_attention(config, width, is_new)
@@ -42,7 +36,7 @@ def translate(config: Settings) -> Translation:
     biased = {node for node in names if node.endswith("_norm")}
     if config.flag("bias", False):
         biased |= names.keys() - {"token_embd", "output"}
-    decoder = repeated(block, config, width, length)
+    decoder = blocks.repeated(block, config, width, length)
     return Translation(decoder, names, biased, config.flag("tie_word_embeddings", True))
 
 
@@ -53,7 +47,7 @@ def _read_attention(config: Settings, width: int, is_new: bool) -> tuple[Attenti
     if config.flag("alibi", False):
         slopes = alibi_slopes(heads, (width / heads) ** -0.5)  # it adds them before it scales
         return Attention(*sizes, None, slopes=slopes), config.size("max_position_embeddings", 2048)
-    rotary, length = read_rotary(config, width // heads, lenient=True)
+    rotary, length = rope.read_rotary(config, width // heads, lenient=True)
     return Attention(*sizes, rotary), length
 
 
@@ -73,14 +67,15 @@ def _read_residual(config: Settings, is_new: bool) -> Residual:
 
 def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
     residual = "parallel" if "blk.0.attn_norm_2.weight" in tensors else "parallel_one_norm"
-    return with_every_block(gguf_metadata.read_layer_normed(config, "gelu"), residual=residual)
+    decoder = gguf_metadata.read_layer_normed(config, "gelu")
+    return blocks.with_every_block(decoder, residual=residual)
 
 
 def describe(decoder: Decoder, biased: set[str]) -> Options:
     block = decoder.blocks[0]
-    attention, layer = block.attention, dense_layer(decoder)
+    attention, layer = block.attention, blocks.dense_layer(decoder)
     is_grouped = 1 < attention.kv_head_count < attention.head_count
-    return describe_rotary(decoder) | {
+    return rope.describe_rotary(decoder) | {
         "layer_norm_epsilon": decoder.norm.epsilon,
         "new_decoder_architecture": block.residual == "parallel" or is_grouped,
         "multi_query": attention.kv_head_count == 1,

@@ -3,13 +3,7 @@
 from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import gguf_metadata
-from sharktank_like.models.families.blocks import (
-    repeated,
-    with_attention,
-    with_blocks,
-    with_every_attention,
-)
+from sharktank_like.models.families import blocks, gguf_metadata
 from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
@@ -45,9 +39,8 @@ def translate(config: Settings) -> Translation:
     attention = decoder.blocks[0].attention
     scale = attention.head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
-    decoder = with_blocks(
-        decoder, lambda i, block: with_attention(block, scale=scale / (i + 1 if by_depth else 1))
-    )
+    scales = [scale / (index + 1 if by_depth else 1) for index in range(len(decoder.blocks))]
+    decoder = blocks.with_blocks(decoder, lambda i, b: blocks.with_attention(b, scale=scales[i]))
     names = _NAMES | fused_attention("transformer.h.{}.attn.c_attn", attention, transposed=True)
     biased = names.keys() - {"token_embd", "position_embd", "output"}
     tied = config.flag("tie_word_embeddings", True)
@@ -63,12 +56,12 @@ def read_decoder(config: Settings, usual_length: int) -> Decoder:
     norm = Norm(config.number("layer_norm_epsilon", 1e-5), centred=True)
     feed_forward = FeedForward(config.size("n_inner", 4 * width), activation, gated=False)
     block = Block(Attention(heads, heads, width // heads, rotary=None), feed_forward, norm)
-    return repeated(block, config, width, length, "num_hidden_layers", "n_layer")
+    return blocks.repeated(block, config, width, length, "num_hidden_layers", "n_layer")
 
 
 def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
     decoder = gguf_metadata.read_layer_normed(config, "gelu_tanh")
-    return replace(with_every_attention(decoder, rotary=None), learned_positions=True)
+    return replace(blocks.with_every_attention(decoder, rotary=None), learned_positions=True)
 
 
 FAMILIES = {"gpt2": Family(translate, Gguf("gpt2", read_gguf), tokenizer_class="GPT2Tokenizer")}

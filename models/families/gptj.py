@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import gguf_metadata, gpt2
-from sharktank_like.models.families.blocks import dense_layer, with_every_block
+from sharktank_like.models.families import blocks, gguf_metadata, gpt2
 from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation, paired_rotary
@@ -26,7 +25,7 @@ def translate(config: Settings) -> Translation:
     decoder = gpt2.read_decoder(config, 2048)
     plain = decoder.blocks[0].attention
     attention = replace(plain, rotary=Rotary(width=config.size("rotary_dim", plain.head_dim)))
-    decoder = with_every_block(decoder, attention=attention, residual="parallel_one_norm")
+    decoder = blocks.with_every_block(decoder, attention=attention, residual="parallel_one_norm")
     names = {
         "token_embd": "transformer.wte",
         **paired_rotary(f"{_ATTENTION}.q_proj", f"{_ATTENTION}.k_proj", attention),
@@ -39,11 +38,11 @@ def translate(config: Settings) -> Translation:
 
 def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
     decoder = gguf_metadata.read_layer_normed(config, "gelu_tanh")
-    return with_every_block(decoder, residual="parallel_one_norm")
+    return blocks.with_every_block(decoder, residual="parallel_one_norm")
 
 
 def describe(decoder: Decoder, biased: set[str]) -> Options:
-    rotary, layer = decoder.blocks[0].attention.rotary, dense_layer(decoder)
+    rotary, layer = decoder.blocks[0].attention.rotary, blocks.dense_layer(decoder)
     return {
         "layer_norm_epsilon": decoder.norm.epsilon,
         "rotary_dim": rotary and rotary.width,

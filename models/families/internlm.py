@@ -31,9 +31,8 @@ def translate(config: Settings) -> Translation:
 
 def translate_internlm2(config: Settings) -> Translation:
     decoder = llama.read_decoder(config)
-    fused = fused_attention(
-        "model.layers.{}.attention.wqkv", decoder.blocks[0].attention, per_kv_head=True
-    )
+    attention = decoder.blocks[0].attention
+    fused = fused_attention("model.layers.{}.attention.wqkv", attention, per_kv_head=True)
     biased = llama.ATTENTION_NAMES if config.flag("bias", True) else ()
     return Translation(decoder, _INTERNLM2_NAMES | fused, biased, llama.is_tied(config))
 

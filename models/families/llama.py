@@ -1,16 +1,8 @@
 """Llama 1 to 3, and the models that share their architecture, such as SmolLM and TinyLlama."""
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import gguf_metadata
-from sharktank_like.models.families.blocks import (
-    FULL_ATTENTION,
-    dense_layer,
-    repeated,
-    with_every_attention,
-    with_every_block,
-)
+from sharktank_like.models.families import blocks, gguf_metadata, rope
 from sharktank_like.models.families.family import Family, Gguf, Writer
-from sharktank_like.models.families.rope import describe_rotary, read_rotary
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation
 from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Norm
@@ -50,7 +42,7 @@ def translate(config: Settings) -> Translation:
     if "sliding_window" in config:
         config.ignore("sliding_window", _NO_WINDOW)
     kinds = config.get("layer_types", [])
-    if not isinstance(kinds, list) or any(str(kind) not in FULL_ATTENTION for kind in kinds):
+    if not isinstance(kinds, list) or any(str(kind) not in blocks.FULL_ATTENTION for kind in kinds):
         config.ignore("layer_types", _NO_WINDOW)
     biased = [
         *(ATTENTION_NAMES if config.flag("attention_bias", False) else ()),
@@ -70,11 +62,11 @@ def read_decoder(config: Settings, *, lenient: bool = False) -> Decoder:
         config.expect(rope_interleaved=False)
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim = config.size("head_dim", width // heads)
-    rotary, context_length = read_rotary(config, head_dim, lenient=lenient)
+    rotary, context_length = rope.read_rotary(config, head_dim, lenient=lenient)
     norm = Norm(config.number("rms_norm_eps", 1e-6))
     attention = Attention(heads, config.size("num_key_value_heads", heads), head_dim, rotary)
     block = Block(attention, read_feed_forward(config), norm)
-    return repeated(block, config, width, context_length)
+    return blocks.repeated(block, config, width, context_length)
 
 
 def read_feed_forward(config: Settings, width_key: str = "intermediate_size") -> FeedForward:
@@ -90,13 +82,14 @@ def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
     hidden_width = config.size("feed_forward_length")
     decoder = gguf_metadata.read_rms_normed(config, hidden_width)
     if config.get("attention.sliding_window"):
-        decoder = with_every_attention(decoder, window=config.size("attention.sliding_window"))
+        window = config.size("attention.sliding_window")
+        decoder = blocks.with_every_attention(decoder, window=window)
     if not config.get("expert_count"):
         config.expect(expert_used_count=0)
         return decoder
     expert = FeedForward(config.size("expert_feed_forward_length", hidden_width))
     moe = MoE(expert, config.size("expert_count"), config.size("expert_used_count"))
-    return with_every_block(decoder, feed_forward=moe)
+    return blocks.with_every_block(decoder, feed_forward=moe)
 
 
 def describe(decoder: Decoder, biased: set[str]) -> Options:
@@ -106,14 +99,13 @@ def describe(decoder: Decoder, biased: set[str]) -> Options:
 
 def describe_decoder(decoder: Decoder) -> Options:
     """The inverse of `read_decoder`."""
-    attention, dense = decoder.blocks[0].attention, dense_layer(decoder)
-    return {
+    attention, dense = decoder.blocks[0].attention, blocks.dense_layer(decoder)
+    return rope.describe_rotary(decoder) | {
         "num_key_value_heads": attention.kv_head_count,
         "head_dim": attention.head_dim,
         "intermediate_size": dense.hidden_width,
         "hidden_act": dense.activation.replace("gelu_tanh", "gelu_pytorch_tanh"),
         "rms_norm_eps": decoder.norm.epsilon,
-        **describe_rotary(decoder),
     }
 
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import gguf_metadata, llama
-from sharktank_like.models.families.blocks import FULL_ATTENTION, with_attention, with_blocks
+from sharktank_like.models.families import blocks, gguf_metadata, llama
 from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
@@ -36,7 +35,7 @@ _SIZES = {
     "num_hidden_layers": 48,
     "num_attention_heads": 40,
 }
-_CHUNKED = {**FULL_ATTENTION, "chunked_attention": True}
+_CHUNKED = {**blocks.FULL_ATTENTION, "chunked_attention": True}
 _VISION = ("vision_model.*", "multi_modal_projector.*")
 
 
@@ -126,10 +125,10 @@ def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
     def edit(index: int, block: Block) -> Block:
         block = block if (index + 1) % step else replace(block, feed_forward=moe)
         if (index + 1) % _NO_ROPE_INTERVAL:
-            return with_attention(block, qk_norm=norm, chunk=_CHUNK)
-        return with_attention(block, rotary=None, temperature=Temperature(0.1, _CHUNK))
+            return blocks.with_attention(block, qk_norm=norm, chunk=_CHUNK)
+        return blocks.with_attention(block, rotary=None, temperature=Temperature(0.1, _CHUNK))
 
-    return with_blocks(decoder, edit)
+    return blocks.with_blocks(decoder, edit)
 
 
 _GGUF = Gguf("llama4", read_gguf, is_paired=True, unweighted=_UNWEIGHTED)

@@ -3,8 +3,7 @@
 from functools import partial
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import llama
-from sharktank_like.models.families.blocks import describe_windows, with_every_block, with_windows
+from sharktank_like.models.families import blocks, llama
 from sharktank_like.models.families.family import Family, Writer
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Module, Translation, expert_stacks
@@ -17,7 +16,7 @@ _MOE, _NEWER_MOE = "model.layers.{}.block_sparse_moe", "model.layers.{}.mlp"
 
 def translate(config: Settings) -> Translation:
     config = config.with_defaults(sliding_window=4096, **_DEFAULTS).with_usual_sizes(**_SIZES)
-    decoder = with_windows(llama.read_decoder(config, lenient=True), config)
+    decoder = blocks.with_windows(llama.read_decoder(config, lenient=True), config)
     return Translation(decoder, llama.NAMES, (), llama.is_tied(config))
 
 
@@ -27,8 +26,8 @@ def translate_mixtral(config: Settings) -> Translation:
     expert = llama.read_feed_forward(config)
     count = config.size(config.spelling("num_experts", "num_local_experts"), 8)
     moe = MoE(expert, count, config.size("num_experts_per_tok", 2))
-    decoder = with_windows(llama.read_decoder(config, lenient=True), config, per_layer=False)
-    decoder = with_every_block(decoder, feed_forward=moe)
+    decoder = blocks.with_windows(llama.read_decoder(config, lenient=True), config, per_layer=False)
+    decoder = blocks.with_every_block(decoder, feed_forward=moe)
     names = {
         **llama.NAMES,
         "blk.{}.ffn_gate_inp": (Module(f"{_MOE}.gate"), Module(f"{_NEWER_MOE}.gate")),
@@ -40,7 +39,7 @@ def translate_mixtral(config: Settings) -> Translation:
 
 
 def describe(decoder: Decoder, biased: set[str], per_layer: bool = False) -> Options:
-    return llama.describe_decoder(decoder) | describe_windows(decoder, per_layer=per_layer)
+    return llama.describe_decoder(decoder) | blocks.describe_windows(decoder, per_layer)
 
 
 def describe_mixtral(decoder: Decoder, biased: set[str]) -> Options | None:

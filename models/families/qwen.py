@@ -1,10 +1,8 @@
 """The first Qwen: Llama's mathematics under GPT-2's names."""
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import gguf_metadata
-from sharktank_like.models.families.blocks import repeated
+from sharktank_like.models.families import blocks, gguf_metadata, rope
 from sharktank_like.models.families.family import Family, Gguf
-from sharktank_like.models.families.rope import notice_unscaled
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Place, Translation, fused_attention
 from sharktank_like.models.layers import Attention, Block, FeedForward, Norm, Rotary
@@ -31,7 +29,7 @@ def translate(config: Settings) -> Translation:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim, length = config.size("kv_channels", width // heads), config.size("seq_length")
     if options := [option for option in _LONG_CONTEXT_OPTIONS if config.flag(option, True)]:
-        notice_unscaled(f"the scaling of {' and '.join(options)}", length)
+        rope.notice_unscaled(f"the scaling of {' and '.join(options)}", length)
     rotary_width = int(head_dim * config.number("rotary_pct", 1))
     rotary = Rotary(config.number("rotary_emb_base", 10000), width=rotary_width)
     scale = None if config.flag("scale_attn_weights", True) else 1.0
@@ -42,7 +40,7 @@ def translate(config: Settings) -> Translation:
 
     fused = fused_attention("transformer.h.{}.attn.c_attn", attention)
     biased = fused if config.flag("no_bias", True) else fused | _OPTIONALLY_BIASED
-    decoder = repeated(block, config, width, length)
+    decoder = blocks.repeated(block, config, width, length)
     return Translation(decoder, _NAMES | fused, biased, config.flag("tie_word_embeddings", False))
 
 

@@ -1,16 +1,9 @@
 """Qwen2, with biases on Q, K and V; Qwen3, with norms on Q and K instead; and Qwen3-MoE."""
 
 from dataclasses import replace
-from functools import partial
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import llama
-from sharktank_like.models.families.blocks import (
-    describe_windows,
-    with_blocks,
-    with_every_attention,
-    with_windows,
-)
+from sharktank_like.models.families import blocks, llama
 from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Place, Translation, expert_stacks
@@ -46,7 +39,7 @@ def translate_qwen3_moe(config: Settings) -> Translation:
     config = config.with_defaults(num_key_value_heads=4, **_DEFAULTS).with_usual_sizes(**_MOE_SIZES)
     is_on = config.flag("use_sliding_window", False)
     decoder = llama.read_decoder(config, lenient=True)
-    decoder = with_windows(decoder, config, is_on=is_on, per_layer=False)
+    decoder = blocks.with_windows(decoder, config, is_on=is_on, per_layer=False)
     count_key = config.spelling("num_local_experts", "num_experts")
     if config.get(count_key) == 0:
         return _qwen3(config, decoder, _QWEN3_NAMES)
@@ -62,29 +55,30 @@ def translate_qwen3_moe(config: Settings) -> Translation:
 
     projections = ("gate_proj", "up_proj", "down_proj")
     stacks = expert_stacks(_EXPERTS, _EXPERTS, projections, expert.hidden_width)
-    return _qwen3(config, with_blocks(decoder, with_moe), _QWEN3_NAMES | stacks)
+    return _qwen3(config, blocks.with_blocks(decoder, with_moe), _QWEN3_NAMES | stacks)
 
 
 def _read_dense(config: Settings) -> Decoder:
     config = config.with_defaults(num_key_value_heads=32, **_DEFAULTS).with_usual_sizes(**_SIZES)
     first = config.integer("max_window_layers", 28)
     is_on = config.flag("use_sliding_window", False)
-    return with_windows(llama.read_decoder(config, lenient=True), config, is_on=is_on, first=first)
+    decoder = llama.read_decoder(config, lenient=True)
+    return blocks.with_windows(decoder, config, is_on=is_on, first=first)
 
 
 def _qwen3(config: Settings, decoder: Decoder, names: dict[str, Place]) -> Translation:
-    decoder = with_every_attention(decoder, qk_norm=decoder.norm)
+    decoder = blocks.with_every_attention(decoder, qk_norm=decoder.norm)
     biased = llama.ATTENTION_NAMES if config.flag("attention_bias", False) else ()
     return Translation(decoder, names, biased, llama.is_tied(config))
 
 
 def read_qwen3_gguf(config: Settings, tensors: set[str]) -> Decoder:
     decoder = llama.read_gguf(config, tensors)
-    return with_every_attention(decoder, qk_norm=decoder.norm)
+    return blocks.with_every_attention(decoder, qk_norm=decoder.norm)
 
 
 def describe(decoder: Decoder, biased: set[str], per_layer: bool = True) -> Options:
-    options = llama.describe_decoder(decoder) | describe_windows(decoder, per_layer=per_layer)
+    options = llama.describe_decoder(decoder) | blocks.describe_windows(decoder, per_layer)
     if decoder.blocks[0].attention.qk_norm:  # Qwen2's biases are not an option
         options["attention_bias"] = "blk.{}.attn_output" in biased
     return options | {"use_sliding_window": options["sliding_window"] is not None}
@@ -104,20 +98,11 @@ def describe_qwen3_moe(decoder: Decoder, biased: set[str]) -> Options | None:
     }
 
 
-_family = partial(Family, tokenizer_class="Qwen2Tokenizer")
+_QWEN2 = Gguf("qwen2", llama.read_gguf), Writer("Qwen2ForCausalLM", describe)
+_QWEN3 = Gguf("qwen3", read_qwen3_gguf), Writer("Qwen3ForCausalLM", describe)
+_QWEN3_MOE = Gguf("qwen3moe", read_qwen3_gguf), Writer("Qwen3MoeForCausalLM", describe_qwen3_moe)
 FAMILIES = {
-    "qwen2": _family(
-        translate,
-        Gguf("qwen2", llama.read_gguf),
-        Writer("Qwen2ForCausalLM", describe),
-        forces_tokenizer=True,
-    ),
-    "qwen3": _family(
-        translate_qwen3, Gguf("qwen3", read_qwen3_gguf), Writer("Qwen3ForCausalLM", describe)
-    ),
-    "qwen3_moe": _family(
-        translate_qwen3_moe,
-        Gguf("qwen3moe", read_qwen3_gguf),
-        Writer("Qwen3MoeForCausalLM", describe_qwen3_moe),
-    ),
+    "qwen2": Family(translate, *_QWEN2, "Qwen2Tokenizer", forces_tokenizer=True),
+    "qwen3": Family(translate_qwen3, *_QWEN3, "Qwen2Tokenizer"),
+    "qwen3_moe": Family(translate_qwen3_moe, *_QWEN3_MOE, "Qwen2Tokenizer"),
 }

@@ -62,8 +62,8 @@ def describe_rotary(decoder: Decoder) -> Options:
     rotary, dim = decoder.blocks[0].attention.rotary, decoder.blocks[0].attention.head_dim
     if rotary is None or (rotary.divisors is None and rotary.magnitude == 1):
         return {"rope_theta": rotary.base} if rotary else {}
-    divisors = rotary.divisors or (1.0,) * (dim // 2)
-    factor = round(max(divisors), 4)
+    wanted = (rotary.magnitude, *(rotary.divisors or (1.0,) * (dim // 2)))
+    factor = round(max(wanted[1:]), 4)
     llama3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     yarn = {"rope_type": "yarn", "attention_factor": rotary.magnitude}
     scalings: list[Options] = [{"rope_type": "linear"}]
@@ -72,9 +72,7 @@ def describe_rotary(decoder: Decoder) -> Options:
     for scaling in scalings:
         options = {"rope_theta": rotary.base, "rope_scaling": scaling | {"factor": factor}}
         found, _ = read_rotary(Settings(options, "the rope scaling"), dim)
-        pairs = zip(
-            (found.magnitude, *(found.divisors or ())), (rotary.magnitude, *divisors), strict=False
-        )
+        pairs = zip((found.magnitude, *(found.divisors or ())), wanted, strict=False)
         if all(math.isclose(ours, theirs, rel_tol=1e-5) for ours, theirs in pairs):
             return options
     raise InputError(

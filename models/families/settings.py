@@ -12,6 +12,10 @@ T = TypeVar("T")
 Options = dict[str, Any]
 
 
+def under(prefix: str, values: Mapping[str, Any]) -> Options:
+    return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
+
+
 class Settings:
     """An option that is null counts as absent. One with no default is required."""
 

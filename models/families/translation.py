@@ -72,11 +72,9 @@ class Translation:
         if pattern_of(node) not in self.names:
             raise InputError(f"the family's names do not say where {pattern_of(node)} is")
         place, block = self.names[pattern_of(node)], _BLOCK_NUMBER.search(node)
-        forms = (Module(place),) if isinstance(place, str) else place
-        return [
-            replace(form, name=form.name.replace("{}", block[0]) if block else form.name)
-            for form in (forms if isinstance(forms, tuple) else (forms,))
-        ]
+        forms = place if isinstance(place, tuple) else (place,)
+        modules = [Module(form) if isinstance(form, str) else form for form in forms]
+        return [replace(m, name=m.name.replace("{}", block[0])) if block else m for m in modules]
 
 
 def pattern_of(node: str) -> str:

@@ -49,7 +49,9 @@ def name_of(source: PathLike) -> str:
 
 def _read(source: PathLike, config: Path | None) -> Dataset:
     path = as_path(source, "the source")
-    if weights := _torch_file(path):
+    is_metas = path.is_dir() and not (path / "config.json").exists()
+    weights = path / _META_WEIGHTS if is_metas else path
+    if weights.is_file() and _magic(weights) in _TORCH_MAGICS:
         from sharktank_like.checkpoints.torch.state_dicts import read_state_dict
 
         return read_state_dict(weights, config)
@@ -59,16 +61,6 @@ def _read(source: PathLike, config: Path | None) -> Dataset:
         return read_folder(hub.snapshot_in(path))
     if hub.is_name(source):
         return read_folder(hub.download(str(source)))
-    return _read_file(path)
-
-
-def _torch_file(path: Path) -> Path | None:
-    if path.is_dir() and not (path / "config.json").exists():
-        path = path / _META_WEIGHTS
-    return path if path.is_file() and _magic(path) in _TORCH_MAGICS else None
-
-
-def _read_file(path: Path) -> Dataset:
     magic = _magic(path)
     if magic == irpa.MAGIC:
         entries = irpa.read(path)

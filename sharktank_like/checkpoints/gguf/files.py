@@ -11,14 +11,9 @@ import numpy as np
 import torch
 
 from sharktank_like.checkpoints.gguf.blocks import BLOCK_TYPES
-from sharktank_like.support import irpa
+from sharktank_like.support import irpa, limits
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.limits import (
-    MOST_HEADER_BYTES,
-    MOST_METADATA_ITEMS,
-    MOST_TENSORS,
-    require_at_most,
-)
+from sharktank_like.support.limits import require_at_most
 from sharktank_like.support.records import from_json
 from sharktank_like.support.reporting import format_bytes, notice
 from sharktank_like.types.planes import Plane, Shape
@@ -43,7 +38,7 @@ class _Header:
 
     def take(self, size: int) -> memoryview:
         self.offset += size
-        require_at_most(self.offset, MOST_HEADER_BYTES, "the size of its header")
+        require_at_most(self.offset, limits.MOST_HEADER_BYTES, "the size of its header")
         if self.offset > len(self._data):
             raise InputError("it ends inside its header")
         return self._data[self.offset - size : self.offset]
@@ -57,7 +52,7 @@ class _Header:
     def item_count(self) -> int:
         count = self.integer(8)
         self._items += count
-        require_at_most(self._items, MOST_METADATA_ITEMS, "the number of its metadata items")
+        require_at_most(self._items, limits.MOST_METADATA_ITEMS, "the number of its metadata items")
         return count
 
     def values(self, kind: int, count: int) -> list[Any]:
@@ -105,7 +100,7 @@ def _read_part(data: irpa.Bytes, stored: dict[str, _Stored]) -> dict[str, Any]:
     if header.integer(4) != gguf.GGUF_MAGIC or header.integer(4) not in (2, 3):
         raise InputError("it is not GGUF of version 2 or 3")
     tensor_count, key_count = header.integer(8), header.item_count()
-    require_at_most(tensor_count, MOST_TENSORS, "the number of its tensors")
+    require_at_most(tensor_count, limits.MOST_TENSORS, "the number of its tensors")
     metadata = {header.text(): header.values(header.integer(4), 1)[0] for _ in range(key_count)}
     if len(metadata) < key_count:
         raise InputError("its metadata has a key twice")

@@ -12,7 +12,7 @@ from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import read_end_tokens
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.families import gguf_architectures
 from sharktank_like.models.families.blocks import with_attention, with_blocks
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.settings import Settings, under
 from sharktank_like.models.families.translation import (
     Module,
     Place,
@@ -27,7 +27,6 @@ from sharktank_like.support.errors import InputError
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.tensors import InferenceTensor, Leaf
 
-_SAMPLING = "general.sampling."
 _SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _HARMLESS = ("rope.scaling.finetuned", "tensor_data_layout")
 
@@ -42,7 +41,7 @@ def read_model(
     general = Settings(metadata, str(path))
     architecture = general.choice("general.architecture", gguf_architectures())
     prefix, leaves = metadata["general.architecture"] + ".", dict(stored)
-    options = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
+    options = under(prefix, metadata)
     table = leaves.get("token_embd.weight")
     if not isinstance(table, InferenceTensor) or not table.shape:
         raise InputError(f"token_embd.weight is missing from {path}")
@@ -76,10 +75,9 @@ def _with_rotary_factors(block: Block, stored: InferenceTensor) -> Block:
 
 
 def _read_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    given = {k.removeprefix(_SAMPLING): v for k, v in metadata.items() if k.startswith(_SAMPLING)}
     return {  # the file's floats have 32 bits
         _SAMPLING_NAMES.get(key, key): float(f"{value:.7g}") if isinstance(value, float) else value
-        for key, value in given.items()
+        for key, value in under("general.sampling.", metadata).items()
     }
 
 

@@ -22,16 +22,12 @@ def is_adapter_file(path: Path) -> bool:
     return path.name == ADAPTER_CONFIG or path.name.startswith("adapter_model.")
 
 
-def check_for_adapter(folder: Path) -> None:
+def check_for_adapter(folder: Path, *, has_model: bool = False) -> None:
     """Refuses an adapter that is alone, and tells of one that lies beside a model's weights."""
-    weights = [*folder.glob("*.safetensors*"), *folder.glob("pytorch_model*.bin*")]
-    if _has_adapter(folder) and all(map(is_adapter_file, weights)):
-        refuse_adapter(folder, folder)
-    notice_adapter(folder)
-
-
-def notice_adapter(folder: Path) -> None:
-    if _has_adapter(folder):
+    if any(map(is_adapter_file, folder.glob("adapter_*"))):
+        weights = [*folder.glob("*.safetensors*"), *folder.glob("pytorch_model*.bin*")]
+        if not has_model and all(map(is_adapter_file, weights)):
+            refuse_adapter(folder, folder)
         notice(
             f"{folder} also holds {_describe(folder)}, which is NOT applied: only the base weights "
             f"are read. To use the adapter, {_HOW_TO_MERGE}"
@@ -48,10 +44,6 @@ def refuse_lora_tensors(names: Iterable[str], origin: Path) -> None:
             f"{origin} holds a LoRA adapter that is not merged, such as {name}; call PEFT's "
             "`merge_and_unload()` on the adapted model, and save the result"
         )
-
-
-def _has_adapter(folder: Path) -> bool:
-    return any(map(is_adapter_file, folder.glob("adapter_*")))
 
 
 def _describe(folder: Path) -> str:

@@ -25,7 +25,6 @@ from sharktank_like.support.generation_config import (
 )
 from sharktank_like.support.records import from_json
 from sharktank_like.types.dataset import Dataset
-from sharktank_like.types.tensors import InferenceTensor
 
 # These describe one folder's files, not the model.
 _FOLDER_KEYS = ("transformers_version", "transformers_weights", "written_by", "auto_map")
@@ -58,7 +57,11 @@ def read_folder(folder: Path) -> Dataset:
     check_for_adapter(folder)
     config = read_config(folder / "config.json")
     translation = translate(config)
-    tensors = unwrapped(_read_tensors(folder), folder)
+    named, has_safetensors = named_weights(folder), any(folder.glob("model*.safetensors*"))
+    if not named and not has_safetensors and any(folder.glob("pytorch_model*.bin*")):
+        tensors = unwrapped(read_torch_folder(folder), folder)
+    else:
+        tensors = unwrapped(read_safetensors(folder, named), folder)
     refuse_lora_tensors(tensors, folder)
     heading = f"the weights in {folder} do not fit its config.json"
     theta = rename(assemble(folder, tensors), translation, heading, lenient=True)
@@ -77,14 +80,6 @@ def named_weights(folder: Path) -> str | None:
     if not is_here or not name.endswith((".safetensors", ".safetensors.index.json")):
         config.refuse("transformers_weights", "it should name a safetensors file of this folder")
     return str(name)
-
-
-def _read_tensors(folder: Path) -> dict[str, InferenceTensor]:
-    if name := named_weights(folder):
-        return read_safetensors(folder, name)
-    if not any(folder.glob("model*.safetensors*")) and any(folder.glob("pytorch_model*.bin*")):
-        return read_torch_folder(folder)
-    return read_safetensors(folder)
 
 
 def read_generation(config_path: Path) -> tuple[tuple[int, ...], dict[str, Any]]:

@@ -7,11 +7,9 @@ from sharktank_like.checkpoints.hf.adapters import ADAPTER_CONFIG, refuse_adapte
 from sharktank_like.checkpoints.hf.folder import named_weights, translate_config
 from sharktank_like.checkpoints.quantized import SIDE_FILES, find_reader
 from sharktank_like.checkpoints.shards import indexed_files
-from sharktank_like.checkpoints.tokenizers.tokenizer_files import OLDER_FILES
-from sharktank_like.checkpoints.tokenizers.tokenizer_settings import ADDED_TOKENS_FILE
+from sharktank_like.checkpoints.tokenizers import tokenizer_files
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_text
-from sharktank_like.support.tokenizer import TEMPLATE_FILES
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".gguf", ".irpa", ".safetensors", ".json", ".pt", ".pth", ".bin")
@@ -20,11 +18,7 @@ _NEEDED_FILES = [
     "generation_config.json",
     "model*.safetensors",
     "model.safetensors.index.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    ADDED_TOKENS_FILE,
-    *TEMPLATE_FILES.values(),
+    *tokenizer_files.FILES,
     ADAPTER_CONFIG,
     *SIDE_FILES,
 ]
@@ -34,7 +28,7 @@ _STAND_INS = {
         "pytorch_model*.bin",
         "pytorch_model.bin.index.json",
     ],
-    "tokenizer.json": list(OLDER_FILES),
+    "tokenizer.json": list(tokenizer_files.OLDER_FILES),
 }
 """What to fetch for a model that lacks a file."""
 

@@ -95,9 +95,7 @@ def _find_truncation(path: Path) -> str | None:
         header_size = int.from_bytes(file.read(8), "little")
         present = path.stat().st_size - 8 - header_size
         if header_size > MOST_HEADER_BYTES:
-            return (
-                f"is damaged: its header claims more than the limit of {MOST_HEADER_BYTES:,} bytes"
-            )
+            return f"is damaged: its header claims more than the limit, {MOST_HEADER_BYTES:,} bytes"
         if present < 0:
             return "is truncated inside its header"
         try:

@@ -6,33 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
+from sharktank_like.checkpoints.quantized import scales, targets
 from sharktank_like.checkpoints.quantized.fp8 import read_block
 from sharktank_like.checkpoints.quantized.gptq import grouped_weight, take_index
-from sharktank_like.checkpoints.quantized.modules import FLOATS, Reader, StoredModule
-from sharktank_like.checkpoints.quantized.scales import (
-    COARSER_INPUTS,
-    FP8,
-    FP8_TYPES,
-    PER_ROW,
-    PER_TENSOR,
-    drop_zero_point,
-    read_cache_scales,
-    scaled_weight,
-    take_quantizer,
-    take_scale,
-)
-from sharktank_like.checkpoints.quantized.targets import (
-    best_target,
-    is_linear,
-    read_targets,
-    subclass_target,
-)
-from sharktank_like.checkpoints.quantized.words import (
-    unpack_words,
-    with_sign_of,
-    word_count,
-    words_to_bytes,
-)
+from sharktank_like.checkpoints.quantized.modules import Reader, StoredModule
+from sharktank_like.checkpoints.quantized.words import unpack_words, word_count, words_to_bytes
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.types.layouts import GroupedLayout
 from sharktank_like.types.packing import pack_bits, packed_size
@@ -40,7 +18,8 @@ from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane, Shape
 from sharktank_like.types.quantizers import DynamicScaledQuantizer
 
-_CODE_TYPES = {"float": FP8, "int": torch.int8}
+_CODE_TYPES = {"float": scales.FP8, "int": torch.int8}
+_BYTES = (*scales.FP8_TYPES, torch.int8)
 _FORMATS = ("float-quantized", "int-quantized", "pack-quantized", "naive-quantized")
 _LINEAR_SCALES = ("weight_scale", "weight_zero_point", "input_scale", "input_zero_point")
 _CACHE_STRATEGIES = ("tensor", "attn_head", "channel")
@@ -74,46 +53,34 @@ def compressed_tensors(config: Settings) -> Reader:
     sections = [named.section(name) for name in config.get("config_groups", {})]
     groups: dict[str, _Group] = {}
     for section in sections:  # of two groups with the same target, the later has it
-        groups |= dict.fromkeys(read_targets(section, "targets"), _read_group(section, config))
-    ignored, read_cache = read_targets(config, "ignore", []), _cache_reader(config, sections)
+        groups |= dict.fromkeys(targets.read(section, "targets"), _read_group(section, config))
+    ignored, read_cache = targets.read(config, "ignore", []), _cache_reader(config, sections)
 
     def read(module: StoredModule) -> None:
-        has_codes = "weight_packed" in module or module.holds("weight", (*FP8_TYPES, torch.int8))
-        target = best_target(module.name, groups) or subclass_target(module.name, groups)
-        if best_target(module.name, ignored):
+        has_codes = "weight_packed" in module or module.holds("weight", _BYTES)
+        target = targets.best(module.name, groups) or targets.by_subclass(module.name, groups)
+        group = groups[target] if target else _Group(None, None)
+        if targets.best(module.name, ignored):
             if has_codes:
                 module.refuse("is quantized, but the config's ignore lists it")
             _drop(module, _LINEAR_SCALES, "the config's ignore lists their module")
         elif has_codes or "weight_scale" in module:
-            _read_quantized(module, groups[target] if target else None)
-        elif target:
-            _read_unquantized(module, groups[target])
+            if group.weights is None:
+                module.refuse("is quantized, but none of the config_groups targets its weight")
+            module.leaves["weight"] = _read_weight(module, group.weights)
+            _read_inputs(module, group.inputs)
+        elif group.weights is None and targets.is_float_linear(module):  # it may round only inputs
+            _read_inputs(module, group.inputs)
         read_cache(module)
 
     return read
-
-
-def _read_quantized(module: StoredModule, group: _Group | None) -> None:
-    if group is None or group.weights is None:
-        module.refuse("is quantized, but none of the config_groups targets its weight")
-    module.leaves["weight"] = _read_weight(module, group.weights)
-    if group.inputs is not None:
-        _read_inputs(module, group.inputs)
-
-
-def _read_unquantized(module: StoredModule, group: _Group) -> None:
-    """A group may round only the inputs."""
-    if group.weights is not None or group.inputs is None or not module.holds("weight", FLOATS):
-        return
-    if len(module.leaves["weight"].planes["data"].shape) == 2 and is_linear(module.name):
-        _read_inputs(module, group.inputs)
 
 
 def _cache_reader(config: Settings, groups: list[Settings]) -> Reader:
     if "kv_cache_scheme" not in config:
         # A group can ask for it too: on the outputs of K and V, or on the attention module.
         if any("output_activations" in group or "weights" not in group for group in groups):
-            return read_cache_scales
+            return scales.read_cache_scales
         return lambda module: _drop(module, _CACHE_SCALES, "the config has no kv_cache_scheme")
     scheme = config.section("kv_cache_scheme")
     scheme.expect(dynamic=False)
@@ -123,7 +90,7 @@ def _cache_reader(config: Settings, groups: list[Settings]) -> Reader:
         if is_whole:
             _require_one_scale(module, "k_scale")
             _require_one_scale(module, "v_scale")
-        read_cache_scales(module, dtype)
+        scales.read_cache_scales(module, dtype)
 
     return read
 
@@ -143,8 +110,8 @@ def _require_one_scale(module: StoredModule, key: str) -> None:
 
 def _read_group(group: Settings, config: Settings) -> _Group:
     inputs = group.section("input_activations") if "input_activations" in group else None
-    targets = read_targets(group, "targets")
-    if "output_activations" in group and not all(re.search("[kv]_proj", t) for t in targets):
+    names = targets.read(group, "targets")
+    if "output_activations" in group and not all(re.search("[kv]_proj", t) for t in names):
         group.refuse("output_activations", "only the outputs that go to the KV cache are rounded")
     if "weights" not in group:  # it may be for attention, whose inputs have other strategies
         return _Group(None, inputs)
@@ -152,9 +119,9 @@ def _read_group(group: Settings, config: Settings) -> _Group:
     labelled.choice("format", dict.fromkeys((*_FORMATS, "mixed-precision")), _FORMATS[0])
     weights = group.section("weights")
     dtype, bits = _code_type(weights), weights.size("num_bits", 8, most=8)
-    if bits < (8 if dtype == FP8 else 2):
+    if bits < (8 if dtype == scales.FP8 else 2):
         weights.refuse("num_bits", "floats have 8 bits, and integers 2 to 8")
-    if dtype == FP8:
+    if dtype == scales.FP8:
         weights.expect(symmetric=True)
     if inputs is not None:
         _activation_type(inputs)
@@ -180,7 +147,7 @@ def _block(weights: Settings) -> Shape:
         return read_block(weights, "block_structure")
     if strategy == "group":
         return (1, weights.size("group_size"))
-    return PER_TENSOR if strategy == "tensor" else PER_ROW
+    return scales.PER_TENSOR if strategy == "tensor" else scales.PER_ROW
 
 
 def _code_type(arguments: Settings) -> torch.dtype:
@@ -192,34 +159,36 @@ def _activation_type(activations: Settings) -> torch.dtype:
     return _code_type(activations)
 
 
-def _read_inputs(module: StoredModule, inputs: Settings) -> None:
+def _read_inputs(module: StoredModule, inputs: Settings | None) -> None:
+    if inputs is None:
+        return
     dtype, strategy = _activation_type(inputs), _input_strategy(inputs)
     if not inputs.flag("dynamic", False):
         _require_one_scale(module, "input_scale")
-        module.leaves["q_input"] = take_quantizer(module, "input_scale", dtype)
+        module.leaves["q_input"] = scales.take_quantizer(module, "input_scale", dtype)
     elif strategy == "tensor":
         module.leaves["q_input"] = DynamicScaledQuantizer(dtype=dtype, per="tensor")
     else:
         module.leaves["q_input"] = DynamicScaledQuantizer(dtype=dtype)
         if strategy == "group":
-            module.notices.append(COARSER_INPUTS)
+            module.notices.append(scales.COARSER_INPUTS)
 
 
 def _read_weight(module: StoredModule, group: _Weights) -> PlanarQuantizedTensor:
     shape, codes = _take_codes(module, group)
-    scale = take_scale(module, "weight_scale", shape, group.block, any_axis=False)
+    scale = scales.take_scale(module, "weight_scale", shape, group.block, any_axis=False)
     planes = {"codes": codes, "scale": scale}
     if not group.is_symmetric:
         planes["zero"] = _take_zeros(module, scale.shape, group.bits)
-    drop_zero_point(module, "weight_zero_point")
+    scales.drop_zero_point(module, "weight_zero_point")
     if "weight_g_idx" in module:
         planes |= take_index(module, "weight_g_idx", shape[1], group.block[1])
-    if group.dtype == FP8 and "group_index" in planes:
+    if group.dtype == scales.FP8 and "group_index" in planes:
         module.refuse("has a weight_g_idx, which is supported only for integers")
-    if group.dtype == FP8:
-        return scaled_weight(codes, scale, group.block)
+    if group.dtype == scales.FP8:
+        return scales.scaled_weight(codes, scale, group.block)
     if group.bits == 8 and len(planes) == 2:
-        return scaled_weight(with_sign_of(codes, torch.int8), scale, group.block)
+        return scales.scaled_weight(scales.with_sign_of(codes, torch.int8), scale, group.block)
     if group.block[0] != 1:  # our groups lie within a row
         rows = torch.arange(shape[0]) // (group.block[0] or shape[0])
         for key in planes.keys() & {"scale", "zero"}:
@@ -230,8 +199,8 @@ def _read_weight(module: StoredModule, group: _Weights) -> PlanarQuantizedTensor
 def _take_codes(module: StoredModule, group: _Weights) -> tuple[Shape, Plane]:
     """Integers come back unsigned and packed."""
     bits = group.bits
-    if group.dtype == FP8:
-        codes = module.take("weight", FP8_TYPES, (None, None))
+    if group.dtype == scales.FP8:
+        codes = module.take("weight", scales.FP8_TYPES, (None, None))
         return codes.shape, codes
     if "weight_packed" in module:
         stored_shape = module.take("weight_shape", (torch.int64, torch.int32), (2,))
@@ -253,8 +222,8 @@ def _take_codes(module: StoredModule, group: _Weights) -> tuple[Shape, Plane]:
 def _take_zeros(module: StoredModule, counts: Shape, bits: int) -> Plane:
     rows, groups = counts
     if module.holds("weight_zero_point", [torch.int32]):  # packed down the rows
-        words = module.take("weight_zero_point", [torch.int32], (word_count(rows, bits), groups))
-        return words.map(lambda data: unpack_words(data.T, bits, rows).T, counts, torch.uint8)
+        stored = module.take("weight_zero_point", [torch.int32], (word_count(rows, bits), groups))
+        return stored.map(lambda data: unpack_words(data.T, bits, rows).T, counts, torch.uint8)
     zeros = module.take("weight_zero_point", [torch.int8], None if counts == (1, 1) else counts)
     return zeros.map(lambda data: _unsigned(data, bits).reshape(counts), counts, torch.uint8)
 

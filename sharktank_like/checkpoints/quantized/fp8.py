@@ -9,46 +9,33 @@ from typing import Literal
 
 import torch
 
+from sharktank_like.checkpoints.quantized import scales
 from sharktank_like.checkpoints.quantized.modules import FLOATS, Reader, StoredModule
-from sharktank_like.checkpoints.quantized.scales import (
-    COARSER_INPUTS,
-    FP8,
-    FP8_TYPES,
-    PER_ROW,
-    PER_TENSOR,
-    block_counts,
-    drop_zero_point,
-    read_cache_scales,
-    scaled_weight,
-    take_quantizer,
-    take_scale,
-)
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Shape
 from sharktank_like.types.quantizers import DynamicScaledQuantizer, encode
 
-_QUARK_TYPES = {"fp8_e4m3": FP8, "fp8_e5m2": torch.float8_e5m2}
+_QUARK_TYPES = {"fp8_e4m3": scales.FP8, "fp8_e5m2": torch.float8_e5m2}
 _QUARK_SCOPES: dict[str, Literal["tensor", "token"]] = {
     "per_tensor": "tensor",
     "per_channel": "token",
 }
-_QUARK_BLOCKS = {"per_tensor": PER_TENSOR, "per_channel": PER_ROW}
+_QUARK_BLOCKS = {"per_tensor": scales.PER_TENSOR, "per_channel": scales.PER_ROW}
 _USUAL_BLOCK = (128, 128)
 _MODELOPT_IS_STATIC = {"FP8": True, "FP8_PER_CHANNEL_PER_TOKEN": False}
 
 
 def fbgemm(config: Settings) -> Reader:
-    inputs = DynamicScaledQuantizer(
-        dtype=FP8, amax_bound=config.number("activation_scale_ub", 1200)
-    )
+    bound = config.number("activation_scale_ub", 1200)
+    inputs = DynamicScaledQuantizer(dtype=scales.FP8, amax_bound=bound)
 
     def read(module: StoredModule) -> None:
-        if _read_weight(module, PER_ROW):
+        if _read_weight(module, scales.PER_ROW):
             module.leaves.pop("input_scale_ub", None)  # a buffer that repeats the config's bound
             module.leaves["q_input"] = inputs
         for key in ("gate_up_proj", "down_proj"):
-            if f"{key}_scale" in module or module.holds(key, FP8_TYPES):
+            if f"{key}_scale" in module or module.holds(key, scales.FP8_TYPES):
                 module.leaves |= {key: _take_experts(module, key), f"{key}.q_input": inputs}
 
     return read
@@ -65,8 +52,8 @@ def plain(config: Settings) -> Reader:
         if _read_weight(module, block, "weight_scale_inv" if block else "weight_scale"):
             _read_inputs(module, is_static)
             if block and not is_static:
-                module.notices.append(COARSER_INPUTS)
-        read_cache_scales(module)
+                module.notices.append(scales.COARSER_INPUTS)
+        scales.read_cache_scales(module)
 
     return read
 
@@ -78,9 +65,9 @@ def modelopt(config: Settings) -> Reader:
     has_cache = "kv_cache_quant_algo" in config or "kv_cache_scheme" in config
 
     def read(module: StoredModule) -> None:
-        if _read_weight(module, PER_TENSOR if is_static else PER_ROW):
+        if _read_weight(module, scales.PER_TENSOR if is_static else scales.PER_ROW):
             _read_inputs(module, is_static)
-        read_cache_scales(module)
+        scales.read_cache_scales(module)
         if has_cache and module.name.endswith(".k_proj") and "q_cache" not in module:
             module.notices.append("no KV scales are stored, so the cache stays in floats")
 
@@ -97,7 +84,7 @@ def quark(config: Settings) -> Reader:
     def read(module: StoredModule) -> None:
         matching = (own for pattern, own in special.items() if fnmatchcase(module.name, pattern))
         next(matching, general)(module)
-        read_cache_scales(module)
+        scales.read_cache_scales(module)
 
     return read
 
@@ -106,7 +93,7 @@ def _quark_layer(layer: Settings) -> Reader:
     weight = layer.section("weight")
     weight_type = weight.choice("dtype", _QUARK_TYPES)
     block = weight.choice("qscheme", _QUARK_BLOCKS)
-    if block == PER_ROW and weight.get("ch_axis", 0) not in (0, -2):
+    if block == scales.PER_ROW and weight.get("ch_axis", 0) not in (0, -2):
         weight.refuse("ch_axis", "a weight's scales must run along its outputs")
     inputs, dynamic = layer.section("input_tensors"), None
     input_type = inputs.choice("dtype", _QUARK_TYPES, "fp8_e4m3")
@@ -119,9 +106,10 @@ def _quark_layer(layer: Settings) -> Reader:
             _round_fake_weight(module, weight_type, block)
         elif not _read_weight(module, block):
             return
-        drop_zero_point(module, "weight_zero_point")
+        scales.drop_zero_point(module, "weight_zero_point")
         if "input_tensors" in layer:
-            module.leaves["q_input"] = dynamic or take_quantizer(module, "input_scale", input_type)
+            quantizer = dynamic or scales.take_quantizer(module, "input_scale", input_type)
+            module.leaves["q_input"] = quantizer
 
     return read
 
@@ -140,7 +128,7 @@ def _has_usual_blocks(module: StoredModule) -> bool:
     if "weight" not in module or "weight_scale_inv" not in module:
         return False
     shape, counts = (module.leaves[k].planes["data"].shape for k in ("weight", "weight_scale_inv"))
-    return len(shape) == 2 and counts == block_counts(shape, _USUAL_BLOCK) != (1, 1)
+    return len(shape) == 2 and counts == scales.block_counts(shape, _USUAL_BLOCK) != (1, 1)
 
 
 def _read_weight(
@@ -148,32 +136,32 @@ def _read_weight(
 ) -> bool:
     """Whether the module is quantized. `weight_scale_inv` multiplies too, despite its name."""
     key = "weight_scale_inv" if "weight_scale_inv" in module else usual_key
-    if key not in module and not module.holds("weight", FP8_TYPES):
+    if key not in module and not module.holds("weight", scales.FP8_TYPES):
         return False
-    codes = module.take("weight", FP8_TYPES, (None, None))
-    scale = take_scale(module, key, codes.shape, block)
-    module.leaves["weight"] = scaled_weight(codes, scale, block)
+    codes = module.take("weight", scales.FP8_TYPES, (None, None))
+    scale = scales.take_scale(module, key, codes.shape, block)
+    module.leaves["weight"] = scales.scaled_weight(codes, scale, block)
     return True
 
 
 def _read_inputs(module: StoredModule, is_static: bool) -> None:
     key = "activation_scale" if "activation_scale" in module else "input_scale"
-    module.leaves["q_input"] = (
-        take_quantizer(module, key, FP8) if is_static else DynamicScaledQuantizer(dtype=FP8)
-    )
+    static = scales.take_quantizer(module, key, scales.FP8) if is_static else None
+    module.leaves["q_input"] = static or DynamicScaledQuantizer(dtype=scales.FP8)
 
 
 def _round_fake_weight(module: StoredModule, dtype: torch.dtype, block: Shape) -> None:
     """Quark's `fake_quantized` keeps floats, and rounds them with these scales when it runs."""
     floats = module.take("weight", FLOATS, (None, None))
-    scale = take_scale(module, "weight_scale", floats.shape, block)
+    scale = scales.take_scale(module, "weight_scale", floats.shape, block)
     codes = floats.map(lambda data: encode(data, scale.load().float(), dtype), dtype=dtype)
-    module.leaves["weight"] = scaled_weight(codes, scale, block)
+    module.leaves["weight"] = scales.scaled_weight(codes, scale, block)
 
 
 def _take_experts(module: StoredModule, key: str) -> PlanarQuantizedTensor:
     """Llama 4 stores them as [experts, in, out]. The scales are per output, on either axis."""
-    stored = module.take(key, FP8_TYPES, (None, None, None))
+    stored = module.take(key, scales.FP8_TYPES, (None, None, None))
     count, inputs, outputs = stored.shape
-    scale = take_scale(module, f"{key}_scale", (count, outputs, inputs), (1, *PER_ROW))
-    return scaled_weight(stored.map(lambda data: data.mT, (count, outputs, inputs)), scale, PER_ROW)
+    codes = stored.map(lambda data: data.mT, (count, outputs, inputs))
+    scale = scales.take_scale(module, f"{key}_scale", codes.shape, (1, *scales.PER_ROW))
+    return scales.scaled_weight(codes, scale, scales.PER_ROW)

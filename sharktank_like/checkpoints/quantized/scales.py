@@ -56,6 +56,13 @@ def scaled_weight(codes: Plane, scale: Plane, block: Shape | None = None) -> Pla
     return PlanarQuantizedTensor(codes.shape, layout, {"codes": codes, "scale": scale})
 
 
+def with_sign_of(codes: Plane, dtype: torch.dtype) -> Plane:
+    """Between signed codes and unsigned ones, which are 128 more. Floats stay as they are."""
+    if codes.dtype == dtype or codes.dtype.is_floating_point:
+        return codes
+    return codes.map(lambda data: (data.view(torch.uint8) ^ 128).view(dtype), dtype=dtype)
+
+
 def drop_zero_point(module: StoredModule, key: str) -> None:
     """Some producers store one even for symmetric rounding."""
     if key in module and module.leaves.pop(key).planes["data"].load().float().any():

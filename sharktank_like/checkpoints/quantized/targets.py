@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from sharktank_like.checkpoints.quantized.modules import FLOATS, StoredModule
 from sharktank_like.models.families.settings import Settings
 
 _TABLES = ("embed_tokens", "word_embeddings", "wte", "wpe")
@@ -10,14 +11,14 @@ _FALCON_LINEARS = ("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h")
 _OTHER_MATRICES = ("gate", "c_attn", "c_proj", "c_fc")  # routers, and GPT-2's Conv1D
 
 
-def read_targets(config: Settings, key: str, default: list[str] | None = None) -> list[str]:
+def read(config: Settings, key: str, default: list[str] | None = None) -> list[str]:
     targets = config.get(key, default)
     if not isinstance(targets, list) or not all(map(_is_target, targets)):
         config.refuse(key, "it should list names, classes and valid patterns")
     return targets
 
 
-def best_target(name: str, targets: Iterable[str]) -> str | None:
+def best(name: str, targets: Iterable[str]) -> str | None:
     """The module's own name comes first, then patterns, then classes; each kind alphabetically."""
     ordered, classes = sorted(targets), _classes(name)
     matches = [
@@ -28,15 +29,17 @@ def best_target(name: str, targets: Iterable[str]) -> str | None:
     return matches[0] if matches else None
 
 
-def subclass_target(name: str, targets: Iterable[str]) -> str | None:
+def by_subclass(name: str, targets: Iterable[str]) -> str | None:
     """A publisher's own code may have a class that we know only by the end of its name."""
     kind = _classes(name)[0]
     return min((target for target in targets if target.endswith(kind)), default=None)
 
 
-def is_linear(name: str) -> bool:
-    """For a module whose weight is a matrix: whether transformers makes it a `Linear`."""
-    return name.rpartition(".")[2] not in (*_TABLES, *_OTHER_MATRICES)
+def is_float_linear(module: StoredModule) -> bool:
+    """Whether it has a matrix of floats, and transformers makes it a `Linear`."""
+    is_other = module.name.rpartition(".")[2] in (*_TABLES, *_OTHER_MATRICES)
+    is_float = module.holds("weight", FLOATS)
+    return is_float and not is_other and len(module.leaves["weight"].planes["data"].shape) == 2
 
 
 def _classes(name: str) -> tuple[str, ...]:

@@ -4,7 +4,6 @@ import torch
 from torch.nn import functional
 
 from sharktank_like.types.packing import pack_bits, packed_size, unpack_bits
-from sharktank_like.types.planes import Plane
 
 
 def word_count(count: int, bits: int) -> int:
@@ -28,10 +27,3 @@ def pack_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
     missing = 4 * word_count(codes.shape[-1], bits) - data.shape[-1]
     words = functional.pad(data, (0, missing)).contiguous().view(-1).view(torch.int32)
     return words.view(len(codes), -1)
-
-
-def with_sign_of(codes: Plane, dtype: torch.dtype) -> Plane:
-    """Between signed codes and unsigned ones, which are 128 more. Floats stay as they are."""
-    if codes.dtype == dtype or codes.dtype.is_floating_point:
-        return codes
-    return codes.map(lambda data: (data.view(torch.uint8) ^ 128).view(dtype), dtype=dtype)

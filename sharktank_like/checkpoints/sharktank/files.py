@@ -11,7 +11,7 @@ from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.sharktank.leaves import read_leaf
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families import FAMILIES, gguf_architectures
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.settings import Settings, under
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.files import parse_json_object
@@ -48,9 +48,8 @@ def read_sharktank(path: Path, entries: Mapping[str, irpa.Entry]) -> Dataset:
     if isinstance(hparams, dict) and str(hparams.get("model_type")) in FAMILIES:
         translation = FAMILIES[hparams["model_type"]](Settings(hparams, str(path), "hparams."))
         theta = rename(leaves, translation, f"the weights in {path} do not fit its hparams")
-        return Model(
-            translation.decoder, theta, source_config=lasting_options(hparams)
-        ).to_dataset()
+        model = Model(translation.decoder, theta, source_config=lasting_options(hparams))
+        return model.to_dataset()
     return Dataset(properties, Theta(leaves))
 
 
@@ -73,7 +72,7 @@ def _read_leaves(
 
 def _as_gguf(properties: Mapping[str, Any], prefix: str) -> tuple[dict[str, Any], bool | None]:
     """The metadata in GGUF's terms, and whether rotary channels are paired, if it says."""
-    options = {k.removeprefix(prefix): v for k, v in properties.items() if k.startswith(prefix)}
+    options = under(prefix, properties)
     is_paired = options.pop("rope.interleave_emb", None)
     head_dim = options.pop("attention.head_dim", options.get("rope.dimension_count"))
     if properties.get("schema") != "GGUF":  # then sharktank's own defaults hold

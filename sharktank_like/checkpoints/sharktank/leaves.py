@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
-from sharktank_like.checkpoints.quantized.words import with_sign_of
+from sharktank_like.checkpoints.quantized.scales import with_sign_of
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
-from sharktank_like.types.packing import pack_bits, packed_size, unpack_bits
+from sharktank_like.types.packing import packed_size, unpack_bits
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane, Shape
 from sharktank_like.types.quantizers import DynamicScaledQuantizer, StaticScaledQuantizer
@@ -123,14 +124,11 @@ def _factors(planes: Planes, counts: Shape, name: str) -> dict[str, Plane]:
 def _nibbles(stored: Plane, shape: Shape, name: str) -> Plane:
     """The even code is the low one, as in ours, but our rows end on a multiple of 8 codes."""
     rows = _reshaped(stored, (*shape[:-1], shape[-1] // 2), name)
-
-    def pad(data: torch.Tensor) -> torch.Tensor:
-        data = data.view(torch.uint8)
-        if shape[-1] % 8 == 0:
-            return data
-        return pack_bits(torch.stack([data & 15, data >> 4], -1).flatten(-2), 4)
-
-    return rows.map(pad, (*shape[:-1], packed_size(shape[-1], 4)), torch.uint8)
+    size = packed_size(shape[-1], 4)
+    rows = rows.map(lambda data: data.view(torch.uint8), dtype=torch.uint8)
+    if size == rows.shape[-1]:
+        return rows
+    return rows.map(lambda data: pad(data, (0, size - data.shape[-1])), (*shape[:-1], size))
 
 
 def _reshaped(plane: Plane, shape: Shape, name: str) -> Plane:

@@ -10,6 +10,7 @@ from sharktank_like.checkpoints.tokenizers import byte_pairs
 from sharktank_like.checkpoints.tokenizers.byte_pairs import GPT2_WORDS, Rule
 from sharktank_like.checkpoints.tokenizers.sentencepiece_files import by_scores, split_as_llama
 from sharktank_like.checkpoints.tokenizers.tokenizer_settings import put_ends
+from sharktank_like.models.families.settings import under
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import Tokenizer
@@ -53,7 +54,7 @@ _RULES = {
 
 
 def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
-    fields = _fields(metadata)
+    fields = under(_PREFIX, metadata)
     kind, rule = fields.get("model"), fields.setdefault("pre", "default")
     if kind in (None, "none", "no_vocab"):
         return None
@@ -74,7 +75,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
 
 
 def read_end_tokens(metadata: Mapping[str, Any]) -> tuple[int, ...]:
-    fields = _fields(metadata)
+    fields = under(_PREFIX, metadata)
     listed = [fields[key] for key in _END_IDS if key in fields]
     return tuple(dict.fromkeys([*listed, *_ends_by_text(fields).values()]))
 
@@ -94,10 +95,6 @@ def _ends_by_text(fields: Mapping[str, Any]) -> dict[str, int]:
     return ends
 
 
-def _fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    return {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
-
-
 def _build(fields: Mapping[str, Any]) -> Any:
     tokens = fields["tokens"]
     ids = {token: number for number, token in enumerate(tokens)}
@@ -112,13 +109,12 @@ def _build(fields: Mapping[str, Any]) -> Any:
 
 def _add_special_tokens(backend: Any, fields: Mapping[str, Any]) -> dict[str, str]:
     tokens = fields["tokens"]
-    backend.add_tokens(
-        [
-            tokenizers.AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
-            for token, kind in zip(tokens, fields.get("token_type", ()), strict=False)
-            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-        ]
-    )
+    added = [
+        tokenizers.AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+        for token, kind in zip(tokens, fields.get("token_type", ()), strict=False)
+        if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+    ]
+    backend.add_tokens(added)
     backend.add_special_tokens(list(_ends_by_text(fields)))  # some files give them another type
     ids = {  # some files give an id past the vocabulary for a token that they lack
         name: fields[key]

@@ -13,6 +13,7 @@ from sharktank_like.support.tokenizer import DEFINITION_FILE, Tokenizer, parse_d
 
 _PIECES, _RANKS = "tokenizer.model", "qwen.tiktoken"
 _VOCABULARY, _MERGES = "vocab.json", "merges.txt"
+FILES = (DEFINITION_FILE, *tokenizer_settings.FILES)
 OLDER_FILES = (_PIECES, _RANKS, _VOCABULARY, _MERGES)
 
 # Neither tiktoken's file nor vocab.json says how text is split into words.

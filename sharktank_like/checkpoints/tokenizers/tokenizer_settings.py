@@ -11,9 +11,10 @@ from sharktank_like.checkpoints.tokenizers.sentencepiece_files import split_as_l
 from sharktank_like.models.families import families
 from sharktank_like.support.files import read_json
 from sharktank_like.support.reporting import notice
-from sharktank_like.support.tokenizer import SETTINGS_FILE
+from sharktank_like.support.tokenizer import SETTINGS_FILE, TEMPLATE_FILES
 
 SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE = "special_tokens_map.json", "added_tokens.json"
+FILES = (SETTINGS_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE, *TEMPLATE_FILES.values())
 GPT2, QWEN, LLAMA = "GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer"
 END_OF_TEXT = "<|endoftext|>"
 

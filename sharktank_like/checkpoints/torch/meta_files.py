@@ -18,6 +18,7 @@ from sharktank_like.support.tokenizer import DEFINITION_FILE, Tokenizer
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
+TABLE = "tok_embeddings.weight"
 END_TOKENS = ("</s>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
 
 _PART = re.compile(r"consolidated\.\d\d\.pth")
@@ -41,6 +42,7 @@ def read_params(params: Settings, vocabulary: int | None) -> dict[str, Any]:
     """The same as a Hugging Face config. `vocabulary` is the length of the stored table."""
     width, heads = params.size("dim"), params.size("n_heads")
     hidden = int(8 * width // 3 * params.number("ffn_dim_multiplier", 1))
+    hidden += -hidden % params.size("multiple_of", 256)
     base, scaling = params.number("rope_theta", 10000), _read_scaling(params, width)
     usual_length = 131072 if scaling else 8192 if base > 10000 else 4096
     is_left_open = params.get("vocab_size") == -1
@@ -48,9 +50,7 @@ def read_params(params: Settings, vocabulary: int | None) -> dict[str, Any]:
         "model_type": "mistral" if "sliding_window" in params else "llama",
         "vocab_size": vocabulary if is_left_open else params.size("vocab_size", vocabulary),
         "hidden_size": width,
-        "intermediate_size": params.size(
-            "hidden_dim", hidden + -hidden % params.size("multiple_of", 256)
-        ),
+        "intermediate_size": params.size("hidden_dim", hidden),
         "num_hidden_layers": params.size("n_layers"),
         "num_attention_heads": heads,
         "num_key_value_heads": params.size("n_kv_heads", heads),
@@ -82,20 +82,15 @@ def _read_scaling(params: Settings, width: int) -> dict[str, Any] | None:
 
 def read_parts(path: Path) -> dict[str, InferenceTensor]:
     """A state dict. A large model comes as `consolidated.00.pth` and so on, one for each GPU."""
-    if not _PART.fullmatch(path.name):
-        return _read_part(path)
-    count = 1 + max(
-        int(p.suffixes[0][1:]) for p in path.parent.iterdir() if _PART.fullmatch(p.name)
-    )
-    parts = [_read_part(path.with_name(f"consolidated.{n:02}.pth")) for n in range(count)]
+    paths = [path]
+    if _PART.fullmatch(path.name):
+        last = max(int(p.suffixes[0][1:]) for p in path.parent.iterdir() if _PART.fullmatch(p.name))
+        paths = [path.with_name(f"consolidated.{n:02}.pth") for n in range(last + 1)]
+    parts = [unwrapped(read_torch_file(each), each) for each in paths]
     types = [{name: tensor.plane_types for name, tensor in part.items()} for part in parts]
     if any(each != types[0] for each in types):
         raise InputError(f"the parts of {path} differ in their tensors; are they of one model?")
-    return parts[0] if count == 1 else {name: _joined(name, parts) for name in parts[0]}
-
-
-def _read_part(path: Path) -> dict[str, InferenceTensor]:
-    return unwrapped(read_torch_file(path), path)
+    return parts[0] if len(parts) == 1 else {name: _joined(name, parts) for name in parts[0]}
 
 
 def _joined(name: str, parts: Sequence[Mapping[str, InferenceTensor]]) -> InferenceTensor:
@@ -103,9 +98,7 @@ def _joined(name: str, parts: Sequence[Mapping[str, InferenceTensor]]) -> Infere
     if len(first.shape) != 2:
         return first
     # Llama 2 splits the table by columns, and Llama 3 by rows.
-    is_narrow = (
-        name == "tok_embeddings.weight" and norm is not None and first.shape[1:] != norm.shape
-    )
+    is_narrow = name == TABLE and norm is not None and first.shape[1:] != norm.shape
     axis = int(is_narrow or name.endswith(_SPLIT_BY_COLUMNS))
     shape = tuple(size * (len(parts) if n == axis else 1) for n, size in enumerate(first.shape))
 

@@ -37,9 +37,7 @@ def write_compressed_tensors(dataset: Dataset, folder: PathLike) -> None:
     check_destination(destination)
     model = _without_idle_quantizers(Model.of(dataset))
     config, translation = find_config(model)
-    modules = {
-        name: StoredModule(name, own) for name, own in stored_modules(model, translation).items()
-    }
+    modules = stored_modules(model, translation)
     config |= {
         "tie_word_embeddings": "output.weight" not in model.theta,
         "dtype": dtype_name(model.theta.tensor("token_embd.weight").dtype),

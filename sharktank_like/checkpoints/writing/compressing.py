@@ -5,8 +5,8 @@ import math
 import torch
 
 from sharktank_like.checkpoints.quantized.modules import StoredModule
-from sharktank_like.checkpoints.quantized.scales import FP8, PER_ROW, PER_TENSOR
-from sharktank_like.checkpoints.quantized.words import pack_words, with_sign_of, word_count
+from sharktank_like.checkpoints.quantized.scales import FP8, PER_ROW, PER_TENSOR, with_sign_of
+from sharktank_like.checkpoints.quantized.words import pack_words, word_count
 from sharktank_like.models.families.settings import Options
 from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
@@ -82,7 +82,8 @@ def _compress_weight(
     else:
         planes["weight"] = with_sign_of(codes, torch.int8)
     if zero is not None and is_packed:  # down the rows
-        planes["weight_zero_point"] = _transposed(_packed(_transposed(zero), bits))
+        packed = _packed(zero.map(torch.t, zero.shape[::-1]), bits)
+        planes["weight_zero_point"] = packed.map(torch.t, packed.shape[::-1])
     elif zero is not None:
         planes["weight_zero_point"] = with_sign_of(zero, torch.int8)
     module.leaves |= {key: PrimitiveTensor(plane) for key, plane in planes.items()}
@@ -133,10 +134,6 @@ def _strategy(block: Shape) -> Options:
 def _repeated(plane: Plane, repeats: int, count: int) -> Plane:
     shape = (plane.shape[0], count)
     return plane.map(lambda data: data.repeat_interleave(repeats, 1)[:, :count], shape)
-
-
-def _transposed(plane: Plane) -> Plane:
-    return plane.map(torch.t, plane.shape[::-1])
 
 
 def _packed(codes: Plane, bits: int) -> Plane:

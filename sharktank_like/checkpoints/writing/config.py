@@ -29,11 +29,10 @@ def find_config(model: Model) -> tuple[Options, Translation]:
     }
     for model_type, writer in writers.items():
         if options := writer.describe(decoder, biased):
-            config = {"architectures": [writer.model_class], "model_type": model_type}
-            config |= sizes | options
+            config = {"model_type": model_type, **sizes, **options}
             translation = _translated(config, biased)
             if translation and _unscaled(translation.decoder) == _unscaled(decoder):
-                return config, translation
+                return config | {"architectures": [writer.model_class]}, translation
     raise InputError(
         "compressed-tensors cannot hold this architecture; it is written for models that "
         f"transformers runs as one of {', '.join(writers)}"

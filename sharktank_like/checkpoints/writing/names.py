@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from sharktank_like.checkpoints.quantized.modules import StoredModule
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families.translation import Rows, Translation
 from sharktank_like.support.errors import InputError
@@ -18,7 +19,7 @@ from sharktank_like.types.tensors import InferenceTensor, Leaf
 _PLANES_OF_A_STACK = 3
 
 
-def stored_modules(model: Model, translation: Translation) -> dict[str, dict[str, Leaf]]:
+def stored_modules(model: Model, translation: Translation) -> dict[str, StoredModule]:
     """Each module's leaves, by our keys. The cache's quantizers are left out."""
     parts = defaultdict(list)
     for node in model.decoder.nodes():
@@ -38,7 +39,7 @@ def stored_modules(model: Model, translation: Translation) -> dict[str, dict[str
         stacked = cast(InferenceTensor, parts[name, "weight"][0][0])
         for number, own in enumerate(_unstacked(stacked, load)):
             modules[name.format(expert=number)][key] = own if key == "weight" else leaf
-    return modules
+    return {name: StoredModule(name, leaves) for name, leaves in modules.items()}
 
 
 def _unstacked(
