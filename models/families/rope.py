@@ -8,6 +8,7 @@ from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.positions import Rotary
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.limits import MOST_HEAD_CHANNELS, require_at_most
 from sharktank_like.support.reporting import notice
 
 _KINDS = {kind: kind for kind in ("default", "linear", "dynamic", "llama3", "yarn")}
@@ -21,6 +22,7 @@ def read_rotary(config: Settings, dim: int, *, lenient: bool = False) -> tuple[R
     Reads both spellings: `rope_theta` with `rope_scaling`, and `rope_parameters`. `lenient` is for
     a family whose code in transformers is known to act on no other option: those get a notice.
     """
+    require_at_most(dim, MOST_HEAD_CHANNELS, "the size of a head")
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     if config.get("rope_scaling") and config.get("rope_parameters"):
         config.ignore("rope_parameters", "rope_scaling comes first")

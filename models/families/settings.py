@@ -1,6 +1,5 @@
 """Typed access to a checkpoint's config, with errors that name the option."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -72,8 +71,8 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._require(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            self.refuse(key, "it should be a positive number")
+        if type(value) not in (int, float) or not 1e-38 < value < 1e38:
+            self.refuse(key, "it should be a positive number that float32 can hold")
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:

@@ -89,6 +89,10 @@ def test_three_parts_load_like_one(llama, tmp_path):
     [
         (lambda data: data[:-1000], "truncated: it ends inside output.weight"),
         (lambda data: data[:300], "truncated or damaged"),
+        (lambda data: data[:4] + data[4:8][::-1] + data[8:], "big-endian"),
+        (lambda data: data[:4] + b"\1" + data[5:], "not GGUF of version 2 or 3"),
+        (lambda data: data.replace(b"blk.2.ffn_up", b"blk.1.ffn_up"), "up.weight is there twice"),
+        (lambda data: data.replace(b"bos_token_id", b"eos_token_id"), "has a key twice"),
         (lambda data: data.replace(b"llama", b"mamba"), "general.architecture = 'mamba'"),
         (lambda data: data.replace(b"rope.freq_base", b"rope.mysterion"), "llama.rope.mysterion"),
         (

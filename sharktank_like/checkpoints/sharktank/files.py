@@ -64,7 +64,7 @@ def _read_leaves(
             leaves[name] = read_leaf(name, record, planes)
         except InputError as error:
             problems.append(str(error))
-        except (LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
+        except (LookupError, TypeError, AttributeError, ArithmeticError, ValueError) as error:
             problems.append(f"{name} has a damaged record: {error!r}")
     raise_problems(f"{path} cannot be read", problems)
     return leaves

@@ -77,7 +77,10 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
 def read_end_tokens(metadata: Mapping[str, Any]) -> tuple[int, ...]:
     fields = under(_PREFIX, metadata)
     listed = [fields[key] for key in _END_IDS if key in fields]
-    return tuple(dict.fromkeys([*listed, *_ends_by_text(fields).values()]))
+    try:
+        return tuple(dict.fromkeys([*listed, *_ends_by_text(fields).values()]))
+    except TypeError as error:
+        raise InputError(f"the GGUF's tokenizer is damaged: {error!r}") from None
 
 
 def _ends_by_text(fields: Mapping[str, Any]) -> dict[str, int]:
