@@ -12,10 +12,6 @@ _PARALLEL_NORMS = {
     "blk.{}.attn_norm": "transformer.h.{}.ln_attn",
     "blk.{}.ffn_norm": "transformer.h.{}.ln_mlp",
 }
-_GGUF_PARALLEL_NORMS = {
-    "blk.{}.attn_norm": "blk.{}.attn_norm_2",
-    "blk.{}.ffn_norm": "blk.{}.attn_norm",
-}
 
 
 def translate(config: Settings) -> Translation:
@@ -71,6 +67,11 @@ def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
     return blocks.with_every_block(decoder, residual=residual)
 
 
+def gguf_names(decoder: Decoder) -> dict[str, str]:
+    norms = {"blk.{}.attn_norm": "blk.{}.attn_norm_2", "blk.{}.ffn_norm": "blk.{}.attn_norm"}
+    return norms if decoder.blocks[0].residual == "parallel" else {}
+
+
 def describe(decoder: Decoder, biased: set[str]) -> Options:
     block = decoder.blocks[0]
     attention, layer = block.attention, blocks.dense_layer(decoder)
@@ -89,5 +90,5 @@ def describe(decoder: Decoder, biased: set[str]) -> Options:
     }
 
 
-_GGUF = Gguf("falcon", read_gguf, names=_GGUF_PARALLEL_NORMS)
+_GGUF = Gguf("falcon", read_gguf, names=gguf_names)
 FAMILIES = {"falcon": Family(translate, _GGUF, Writer("FalconForCausalLM", describe))}

@@ -1,11 +1,11 @@
 """The record of all that is known of a family."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.settings import Options, Settings
-from sharktank_like.models.families.translation import Translation
+from sharktank_like.models.families.translation import Place, Translation
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,8 @@ class Gguf:
     """From the options under the architecture's name, and the names of the tensors."""
     is_paired: bool = False
     """Whether the two channels of a rotary pair lie side by side."""
-    names: Mapping[str, str] = field(default_factory=dict)
-    """Nodes that go by other names than ours, in a file that has all of these names."""
+    names: Callable[[Decoder], Mapping[str, Place]] | None = None
+    """For the nodes that are not stored under our names. A fused `attn_qkv` needs no entry."""
     unweighted: Collection[str] = ()
     """Norms on a head that have no weights."""
 

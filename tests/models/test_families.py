@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import pytest
 import safetensors.torch
 import torch
@@ -9,8 +10,10 @@ from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 from transformers.models.falcon import modeling_falcon
 
 import sharktank_like as stl
+from sharktank_like.checkpoints.gguf.model import read_model
 from sharktank_like.checkpoints.hf.folder import translate_config
 from sharktank_like.checkpoints.renaming import rename
+from sharktank_like.checkpoints.writing.compressed_folder import write_compressed_tensors
 from sharktank_like.models.families import FAMILIES
 from sharktank_like.runtime.calls import Call, Span
 from sharktank_like.runtime.devices import Placement
@@ -200,8 +203,43 @@ def test_stacked_experts_keep_their_codes_and_share_the_widest_input_scale(tmp_p
     assert "each stack takes its largest" in caplog.text
 
 
-def test_the_example_of_a_new_family(tmp_path, monkeypatch):
+@pytest.fixture
+def phi3(tmp_path, monkeypatch):
+    """The folder that the example of a new family writes."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(FAMILIES, "phi3", None)  # so that the example's entry is taken out again
     exec("\n".join(examples(ROOT / "docs/families.md")), {})
-    assert "blk.1.ffn_up.weight" in stl.load("tiny-phi3").root_theta
+    return tmp_path / "tiny-phi3"
+
+
+def test_a_plain_function_is_a_family(phi3):
+    expected = stl.load(phi3).fingerprint()
+    FAMILIES["phi3"] = FAMILIES["phi3"].translate
+    assert stl.load(phi3).fingerprint() == expected
+
+
+def test_a_new_family_is_written_back(phi3):
+    dataset = stl.quantize(phi3, "fp8-weight")
+    write_compressed_tensors(dataset, "out")
+    assert json.loads((phi3.parent / "out/config.json").read_text())["model_type"] == "phi3"
+    assert error(reference_logits("out", TOKENS), stl.LLM(dataset).logits(TOKENS)) < 1e-4
+
+
+def test_a_new_family_is_read_from_gguf(phi3):
+    options = {
+        "context_length": 4096,
+        "embedding_length": 64,
+        "feed_forward_length": 96,
+        "block_count": 2,
+        "attention.head_count": 4,
+        "attention.sliding_window": 5,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    metadata = {"general.architecture": "phi3"} | {f"phi3.{k}": v for k, v in options.items()}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.PHI3, 2)
+    tensors = {
+        names.get_name(name, [".weight"]): stl.PrimitiveTensor(tensor)
+        for name, tensor in safetensors.torch.load_file(phi3 / "model.safetensors").items()
+    }
+    got = stl.LLM(read_model(metadata, tensors, phi3)).logits(TOKENS)
+    assert got.equal(stl.LLM(phi3).logits(TOKENS))

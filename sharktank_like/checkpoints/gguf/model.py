@@ -52,8 +52,8 @@ def read_model(
         decoder = with_blocks(decoder, lambda _, block: _with_rotary_factors(block, factors))
 
     names = _find_names(decoder, leaves, architecture.is_paired if is_paired is None else is_paired)
-    if all(f"{name.format(0)}.weight" in leaves for name in architecture.names.values()):
-        names |= architecture.names
+    if architecture.names:
+        names |= architecture.names(decoder)
     ones = dict.fromkeys(architecture.unweighted, torch.ones(decoder.blocks[0].attention.head_dim))
     translation = Translation(decoder, names, (), "output.weight" not in leaves, ones)
     found = biased_in(leaves)  # the metadata does not tell, and what one block has, all must have
