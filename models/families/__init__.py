@@ -28,9 +28,9 @@ FAMILIES: dict[str, Callable[[Settings], Translation]] = dict(_BUILT_IN)
 """By the `model_type` of `config.json`: a `Family`, or only its `translate`."""
 
 
-def families() -> dict[str, Family]:
+def known_families() -> dict[str, Family]:
     return _BUILT_IN | {name: each for name, each in FAMILIES.items() if isinstance(each, Family)}
 
 
 def gguf_architectures() -> dict[str, Gguf]:
-    return {each.gguf.architecture: each.gguf for each in families().values() if each.gguf}
+    return {each.gguf.architecture: each.gguf for each in known_families().values() if each.gguf}

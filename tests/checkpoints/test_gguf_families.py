@@ -57,8 +57,8 @@ def test_fused_blocks_are_split_without_decoding(tmp_path):
 )
 def test_each_rule_splits_text_its_own_way(rule, words):
     text = "".join(words)
-    runs = sorted({text[i:j] for j in range(len(text) + 1) for i in range(j)}, key=len)
-    merges = [f"{run[:cut]} {run[cut:]}" for run in runs for cut in range(1, len(run))]
-    fields = {"model": "gpt2", "pre": rule, "tokens": runs, "merges": merges}
+    pieces = sorted({text[i:j] for j in range(len(text) + 1) for i in range(j)}, key=len)
+    merges = [f"{piece[:cut]} {piece[cut:]}" for piece in pieces for cut in range(1, len(piece))]
+    fields = {"model": "gpt2", "pre": rule, "tokens": pieces, "merges": merges}
     tokenizer = read_tokenizer({f"tokenizer.ggml.{key}": value for key, value in fields.items()})
-    assert [runs[number] for number in tokenizer.encode(text)] == words
+    assert [pieces[number] for number in tokenizer.encode(text)] == words

@@ -135,7 +135,8 @@ def test_the_config_may_be_elsewhere(source, tmp_path, command):
     assert "name one with --config" in command("inspect", path).err
     config = ("--config", source / "config.json")
     assert stl.load(path, config=source).fingerprint() == stl.load(source).fingerprint()
-    assert command("inspect", path, *config).out == command("inspect", source).out
+    listed = command("inspect", path, *config).out  # a model is named after its folder
+    assert listed.replace(tmp_path.name, source.name) == command("inspect", source).out
     prompt = ("--tokens", "3,4", "--max-new-tokens", "3")
     assert command("generate", path, *config, *prompt) == command("generate", source, *prompt)
     assert command("quantize", path, *config, "-o", tmp_path / "m.irpa").status == 0

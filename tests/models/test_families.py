@@ -72,7 +72,7 @@ def test_logits_match_transformers(name, tmp_path):
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_logits_match_a_model_with_the_same_mathematics(name, tmp_path):
     model, arguments = write_with_model(name, tmp_path), {}
-    if name.endswith("13B"):  # at position 0 nothing turns, and the mask can carry ALiBi
+    if name.endswith("13B"):  # at position 0 rotary does nothing, and the mask can carry ALiBi
         ones = torch.ones(1, len(TOKENS))
         future = torch.full((len(TOKENS), len(TOKENS)), -torch.inf).triu(1)
         mask = build_alibi_tensor(ones, model.config.num_attention_heads, torch.float32) + future

@@ -82,12 +82,14 @@ def read_cache_scales(module: StoredModule, dtype: torch.dtype = FP8) -> None:
     """They are stored on the attention module, or on its projections."""
     last_name = module.name.rpartition(".")[2]
     is_cached = last_name in ("k_proj", "v_proj")
-    for key in (*_CACHE_SCALES, "output_scale") if is_cached else _CACHE_SCALES:
+    cache_keys = [*_CACHE_SCALES, "output_scale"] if is_cached else _CACHE_SCALES
+    for key in cache_keys:
         if key in module:
             quantizer = take_quantizer(module, key, dtype)
             places = ["q_cache"] if is_cached else [f"{p}.q_cache" for p in _CACHE_SCALES[key]]
             module.leaves |= dict.fromkeys(places, quantizer)
-    for key in ("output_scale",) if last_name == "q_proj" else _ATTENTION_SCALES:
+    unused_keys = ["output_scale"] if last_name == "q_proj" else _ATTENTION_SCALES
+    for key in unused_keys:
         if key in module:
             take_quantizer(module, key, dtype)
             module.notices.append(_FLOAT_ATTENTION)

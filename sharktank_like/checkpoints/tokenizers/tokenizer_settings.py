@@ -8,7 +8,7 @@ from tokenizers import AddedToken, pre_tokenizers, processors
 
 from sharktank_like.checkpoints.tokenizers import byte_pairs
 from sharktank_like.checkpoints.tokenizers.sentencepiece_files import split_as_llama
-from sharktank_like.models.families import families
+from sharktank_like.models.families import known_families
 from sharktank_like.support.files import read_json
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import SETTINGS_FILE, TEMPLATE_FILES
@@ -30,7 +30,7 @@ _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 def read_settings(folder: Path) -> dict[str, Any]:
     """All files merged, with the `tokenizer_class` that `AutoTokenizer` takes."""
     settings, config = _read(folder / SETTINGS_FILE), _read(folder / "config.json")
-    family = families().get(str(config.get("model_type")))
+    family = known_families().get(str(config.get("model_type")))
     named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "")
     kind = named.removesuffix("Fast") or None
     if family and (family.forces_tokenizer or not kind):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder, Model
-from sharktank_like.models.families import FAMILIES, families
+from sharktank_like.models.families import FAMILIES, known_families
 from sharktank_like.models.families.blocks import with_every_attention
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation, biased_in, pattern_of
@@ -14,7 +14,7 @@ from sharktank_like.support.reporting import notice
 
 def find_config(model: Model) -> tuple[Options, Translation]:
     decoder, source, biased = model.decoder, model.source_config, biased_in(model.theta.flatten())
-    writers = {name: family.writer for name, family in families().items() if family.writer}
+    writers = {name: family.writer for name, family in known_families().items() if family.writer}
     if writer := writers.get(str(source.get("model_type"))):
         translation = _translated(source, biased)
         if translation and translation.decoder == decoder:
