@@ -91,4 +91,7 @@ def describe(decoder: Decoder, biased: set[str]) -> Options:
 
 
 _GGUF = Gguf("falcon", read_gguf, names=gguf_names)
-FAMILIES = {"falcon": Family(translate, _GGUF, Writer("FalconForCausalLM", describe))}
+_WRITER = Writer("FalconForCausalLM", describe)
+_LINEARS = ("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h")
+_CLASSES = dict.fromkeys(_LINEARS, "FalconLinear")
+FAMILIES = {"falcon": Family(translate, _GGUF, _WRITER, linear_classes=_CLASSES)}

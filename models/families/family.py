@@ -1,7 +1,7 @@
 """The record of all that is known of a family."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.settings import Options, Settings
@@ -41,6 +41,8 @@ class Family:
     tokenizer_class: str | None = None
     """What `AutoTokenizer` takes if the files name no class, or with `forces_tokenizer`, always."""
     forces_tokenizer: bool = False
+    linear_classes: Mapping[str, str] = field(default_factory=dict)
+    """Its subclasses of `Linear` in transformers, by the last part of a module's name."""
 
     def __call__(self, config: Settings) -> Translation:
         return self.translate(config)

@@ -132,4 +132,5 @@ def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
 
 
 _GGUF = Gguf("llama4", read_gguf, is_paired=True, unweighted=_UNWEIGHTED)
-FAMILIES = {"llama4": Family(translate_multimodal), "llama4_text": Family(translate, _GGUF)}
+_TEXT = Family(translate, _GGUF, linear_classes={"router": "Llama4Router"})
+FAMILIES = {"llama4": Family(translate_multimodal), "llama4_text": _TEXT}

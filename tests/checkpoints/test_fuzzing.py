@@ -18,7 +18,7 @@ from tests.helpers.common import FIXTURES, edited_copy
 from tests.helpers.gguf_files import write_family
 
 seeded = settings(
-    max_examples=12,
+    max_examples=30,
     derandomize=True,
     database=None,
     deadline=None,

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 
 from sharktank_like.checkpoints.quantized.modules import FLOATS, StoredModule
+from sharktank_like.models.families import known_families
 from sharktank_like.models.families.settings import Settings
 
 _TABLES = ("embed_tokens", "word_embeddings", "wte", "wpe")
-_FALCON_LINEARS = ("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h")
 _OTHER_MATRICES = ("gate", "c_attn", "c_proj", "c_fc")  # routers, and GPT-2's Conv1D
 
 
@@ -47,9 +47,8 @@ def _classes(name: str) -> tuple[str, ...]:
     last = name.rpartition(".")[2]
     if last in _TABLES:
         return ("Embedding", "Module")
-    if last in _FALCON_LINEARS:
-        return ("Linear", "Module", "FalconLinear")
-    return ("Linear", "Module", "Llama4Router") if last == "router" else ("Linear", "Module")
+    tables = (family.linear_classes for family in known_families().values())
+    return ("Linear", "Module", *(table[last] for table in tables if last in table))
 
 
 def _is_target(target: object) -> bool:
