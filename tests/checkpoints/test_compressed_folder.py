@@ -106,6 +106,7 @@ def test_rope_scaling_is_recovered(rope, tmp_path):
         "qwen3, window per layer, biases, yarn",
         "internlm2",
         "gptj",
+        "gptj, all rotary, tied",
         "bloom",
         "falcon",
         "falcon, new decoder",

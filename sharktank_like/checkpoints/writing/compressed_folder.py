@@ -104,7 +104,7 @@ def _compress_all(
 ) -> Options:
     """Returns the `quantization_config`."""
     table, head = (translation.modules_of(node)[0].name for node in ("token_embd", "output"))
-    targets, skipped = defaultdict(list), [] if head in modules else [head]
+    targets, skipped = defaultdict(list), [] if "output.weight" in model.theta else [head]
 
     def compress_one(module: StoredModule) -> None:
         weight = module.leaves.get("weight")
