@@ -163,8 +163,8 @@ class Model:
         }
         more = {
             "generation_config": self.generation_config,
+            "source_config": self.source_config,
             NAME: self.name,
             SCHEME: self.scheme,
-            "source_config": self.source_config,
         }
         return Dataset(properties | {k: v for k, v in more.items() if v}, self.theta)
