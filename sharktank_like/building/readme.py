@@ -44,6 +44,7 @@ With only the runtime of IREE {version}, this prints the scores for what follows
 {commands}
 
 """
+_CUDA_LIBRARY = "It needs `libcuda.so` on the library path: a link to `libcuda.so.1` will do.\n\n"
 
 
 def write_readme(bundle: Bundle) -> None:
@@ -107,7 +108,8 @@ def _running(bundle: Bundle) -> str:
         return text + "`iree-run-module` cannot run a module on several CUDA GPUs.\n\n"
     commands = [_run_module(manifest, number) for number in range(len(manifest.stages))]
     version = ".".join(manifest.compilation.iree_version.split(".")[:2])
-    return text + _WITH_IREE.format(version=version, commands="\n".join(commands))
+    text += _WITH_IREE.format(version=version, commands="\n".join(commands))
+    return text + _CUDA_LIBRARY * (manifest.gpu_driver == "cuda")
 
 
 def _run_module(manifest: Manifest, number: int) -> str:

@@ -9,7 +9,9 @@ import torch
 import sharktank_like as stl
 from benchmarks import gpu_check
 from benchmarks.gpu_speed.prepare import LLAMA_3_8B, prepare
+from sharktank_like.building.readme import write_readme
 from sharktank_like.bundle.folder import Bundle
+from sharktank_like.runtime.devices import runtime_tool
 from tests.helpers.common import SMOLLM, compiled, error, slow_but, write_llama
 from tests.helpers.mock_gpu import HOST, NAMES, MockGpu
 
@@ -186,6 +188,18 @@ def test_iree_run_module_finds_the_versioned_library_too(mock, h100_bundle):
     run = mock.run(COMMAND, "validate", h100_bundle, "--device=cuda", status=1)
     assert "It ran on mock 0" in run.out
     assert run.of("error") == []
+
+
+def test_the_readmes_line_for_iree_launches_the_kernels(mock, h100_bundle, tmp_path):
+    bundle = Bundle(shutil.copytree(h100_bundle, tmp_path / "out"))
+    write_readme(bundle)
+    lines = (bundle.folder / "README.md").read_text().splitlines()
+    program, *flags = next(line for line in lines if "--module=" in line).split()
+    shutil.copy(mock.folder / NAMES["cuda"], tmp_path / "libcuda.so")
+    script = "import os\nos.chdir(sys.argv[1])\nos.execv(sys.argv[2], sys.argv[2:])"
+    run = mock.run(script, bundle.folder, runtime_tool(program), *flags, LD_LIBRARY_PATH=tmp_path)
+    assert "1x1x301xf32=" in run.out
+    assert run.of("launch")
 
 
 def test_a_library_that_has_only_irees_name_is_found(mock, two_gpus, tmp_path):
