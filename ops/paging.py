@@ -70,6 +70,11 @@ class LayerCache:
     quantizers: tuple[StaticScaledQuantizer, ...] = ()
     """For keys and for values, if the cache holds codes."""
 
+    @property
+    def is_halved(self) -> bool:
+        """A target with fnuz in place of e4m3fn keeps the same bits, which mean half as much."""
+        return bool(self.quantizers) and self.pages.dtype != self.quantizers[0].dtype
+
     def keys_and_values(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Two views, each [pages, stride, kv heads, head_dim]."""
         shape = self.geometry

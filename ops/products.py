@@ -1,17 +1,26 @@
 """Ops that read a weight matrix, and the rounding of their inputs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from sharktank_like.ops.checks import INDICES, Check, Sizes
 from sharktank_like.ops.paging import Batch
-from sharktank_like.ops.registry import Op
+from sharktank_like.ops.registry import op
 from sharktank_like.types.dtypes import as_float32
 from sharktank_like.types.quantizers import Quantizer, encode
 from sharktank_like.types.tensors import InferenceTensor
 
 
-@Op
+def _check_embedding(check: Check, tokens: Any, table: Any, dtype: Any, **_: Any) -> None:
+    check.axes("tokens", check.tensor("tokens", tokens, INDICES), 1)
+    check.require(not tokens.dtype.is_floating_point, f"tokens are {tokens.dtype}, not integers")
+    check.axes("table", check.weight("table", table), 2, 2)
+    check.dtype(dtype)
+
+
+@op(_check_embedding)
 def embedding(
     tokens: torch.Tensor, table: InferenceTensor, dtype: torch.dtype, first_token: int = 0
 ) -> torch.Tensor:
@@ -22,7 +31,13 @@ def embedding(
     return values.unflatten(0, tokens.shape)
 
 
-@Op
+def _check_amax(check: Check, x: Any, batch: Any = None) -> None:
+    sizes = check.tensor("x", x)
+    if batch is not None:
+        check.batch(batch, sizes, 3, 4)
+
+
+@op(_check_amax)
 def amax(x: torch.Tensor, batch: Batch | None = None) -> torch.Tensor:
     """The largest magnitude in `x`, as f32 of shape [1]. With `batch`, padding is left out."""
     largest = x.abs().amax(-1).float()
@@ -31,13 +46,24 @@ def amax(x: torch.Tensor, batch: Batch | None = None) -> torch.Tensor:
     return largest.amax().reshape(1)
 
 
-@Op
+@op(_check_amax)
 def token_amax(x: torch.Tensor) -> torch.Tensor:
     """The largest magnitude in each token, as f32 of shape [..., 1]."""
     return x.abs().amax(-1, keepdim=True).float()
 
 
-@Op
+def _check_quantize(check: Check, x: Any, quantizer: Any, amax: Any) -> None:
+    sizes = check.tensor("x", x)
+    check.require(isinstance(quantizer, Quantizer), f"{quantizer!r} is not a quantizer")
+    if (count := getattr(quantizer, "scale_count", 1)) > 1:
+        check.require(sizes[-1] % count == 0, f"{count} scales do not divide x, which is {sizes}")
+        check.for_export(False, f"kernels round an input with one static scale, not {count}")
+    if amax is not None:
+        given = check.tensor("amax", amax, [torch.float32])
+        check.fits("amax", given, sizes, [1], [*sizes[:-1], 1])
+
+
+@op(_check_quantize)
 def quantize(
     x: torch.Tensor, quantizer: Quantizer, amax: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -46,7 +72,32 @@ def quantize(
     return as_float32(encode(x, scale, quantizer.dtype)) * scale
 
 
-@Op
+def check_product(
+    check: Check, x: Any, weights: Any, axes: int, quantizer: Any, amax: Any, dtype: Any
+) -> Sizes:
+    """Returns the leading sizes of `x`."""
+    *rows, width = check.axes("x", check.tensor("x", x), 1)
+    for weight in weights:
+        sizes = check.axes("a weight", check.weight("a weight", weight), axes, axes)
+        check.require(sizes[-1] == width, f"x has {width} channels, and a weight is {sizes}")
+        check.for_export(weight.storage == weights[0].storage, "the weights are not stored alike")
+    check.for_export(len(weights) > 0, "there are no weights")
+    if quantizer is not None:
+        _check_quantize(check, x, quantizer, amax)
+    check.dtype(dtype or x.dtype)
+    return rows
+
+
+def _check_fused_linear(check: Check, x: Any, weights: Any, biases: Any, **rest: Any) -> None:
+    rows = check_product(check, x, weights, 2, **rest)
+    check.require(len(biases) == len(weights), f"{len(biases)} biases for {len(weights)} weights")
+    for weight, bias in zip(weights, biases, strict=True):
+        if bias is not None:
+            count = weight.shape[0]
+            check.fits("a bias", check.weight("a bias", bias), [*rows, count], [count], [1], [])
+
+
+@op(_check_fused_linear)
 def fused_linear(
     x: torch.Tensor,
     weights: Sequence[InferenceTensor],

@@ -1,12 +1,12 @@
 """Ops, and the kernels that stand in for them at export."""
 
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
-import torch
-
+from sharktank_like.ops.checks import Check, is_symbol
 from sharktank_like.support.errors import InputError
 
 P = ParamSpec("P")
@@ -47,17 +47,28 @@ class Kernel:
 class Op(Generic[P, R]):
     """Runs its definition on torch tensors. On a trace's symbols, it has a kernel write MLIR."""
 
-    def __init__(self, definition: Callable[P, R]) -> None:
+    def __init__(self, definition: Callable[P, R], check: Callable[..., None]) -> None:
         functools.update_wrapper(self, definition)
-        self.name = definition.__name__
-        self.definition = definition
+        self.name, self._check = definition.__name__, check
+        self.definition: Callable[..., R] = definition
+        self._signature = inspect.signature(definition)
         self.kernels: list[Kernel] = []
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        first: Any = [*args, *kwargs.values()][0]
-        if isinstance(first, torch.Tensor):
-            return self.definition(*args, **kwargs)
-        return first.trace.apply(self, *args, **kwargs)
+        arguments = self.bind(*args, **kwargs)
+        first, *_ = arguments.values()
+        check = Check(self.name, is_traced=is_symbol(first))
+        self._check(check, **arguments)
+        if check.is_traced:
+            return first.trace.apply(self, **arguments)
+        return self.definition(**arguments)
+
+    def bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """All the arguments by name, in the definition's order."""
+        call = self._signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        # The check would use up an iterator, and leave nothing for the definition.
+        return {k: list(v) if isinstance(v, Iterator) else v for k, v in call.arguments.items()}
 
     def kernel(
         self,
@@ -85,14 +96,12 @@ class Op(Generic[P, R]):
         `form_of` is called like `accepts`, and returns one of the keys of `drawbacks`.
         """
 
-        def accepts(name: str, target: Target, /, **arguments: Any) -> bool:
-            return form_of(target, **arguments) == name
+        def accepts(name: str) -> Callable[..., bool]:
+            return lambda target, **arguments: form_of(target, **arguments) == name
 
         def register(emit: Emit) -> Emit:
             for name, drawback in drawbacks.items():
-                self.kernel(
-                    backend, name, accepts=functools.partial(accepts, name), drawback=drawback
-                )(emit)
+                self.kernel(backend, name, accepts=accepts(name), drawback=drawback)(emit)
             return emit
 
         return register
@@ -114,3 +123,8 @@ class Op(Generic[P, R]):
                 f"at priority {priority}; give one a higher priority"
             )
         return best
+
+
+def op(check: Callable[..., None]) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Makes a definition an op. `check` takes a `Check`, and the op's arguments by name."""
+    return lambda definition: Op(definition, check)

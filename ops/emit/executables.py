@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from sharktank_like.ops.emit.mlir import Code, Size, Value
-from sharktank_like.ops.emit.tracing import Buffer, Trace
+from sharktank_like.ops.emit.tracing import Buffer, Symbol, Trace
 
 
 @dataclass
@@ -38,6 +38,10 @@ class Executable(Code, ABC):
     @abstractmethod
     def count_workgroups(self, workload: list[str]) -> list[str]:
         """Code that ends by returning three counts."""
+
+    @abstractmethod
+    def item(self, x: Symbol, index: Size) -> Value:
+        """One element of a vector, or of a tensor that has one per row."""
 
     def size(self, size: Size) -> Size:
         """Makes one of the calling function's sizes known in here."""

@@ -4,8 +4,8 @@
     for column in code.range(0, width, 16):
         total.set(total + x.load(column, 16) * 2)
 
-Operators emit one op each. Numbers become constants, and scalars spread to match vectors. The body
-of a `for` runs once in Python and becomes an `scf.for`; variables are carried through it.
+Operators emit one op each. Numbers become constants, and scalars broadcast to match vectors. The
+body of a `for` runs once in Python and becomes an `scf.for`; variables are carried through it.
 """
 
 import itertools
@@ -116,8 +116,8 @@ class Value:
         """On a condition. At least one of the choices must be a Value."""
         model = if_true if isinstance(if_true, Value) else if_false
         assert isinstance(model, Value)
-        a, b = model.spread(self.lanes)._matched(if_true, if_false)[1:]
-        mask = self.spread(a.lanes)
+        a, b = model.broadcast(self.lanes)._matched(if_true, if_false)[1:]
+        mask = self.broadcast(a.lanes)
         return a._derive(f"arith.select {mask}, {a}, {b} : {mask.type}, {a.type}")
 
     def fma(self, factor: Operand, addend: Operand) -> "Value":
@@ -141,7 +141,7 @@ class Value:
         text = f"vector.reduction <{kind}>, {self}{any_order} : {self.type} into {self.element}"
         return self.code.op(text, self.element)
 
-    def spread(self, lanes: int) -> "Value":
+    def broadcast(self, lanes: int) -> "Value":
         if self.lanes or not lanes:
             return self
         return self._convert("vector.broadcast", self.element, lanes)
@@ -195,7 +195,7 @@ class Value:
     def _matched(self, *others: Operand) -> list["Value"]:
         values = [self, *map(self._like, others)]
         lanes = max(value.lanes for value in values)
-        return [value.spread(lanes) for value in values]
+        return [value.broadcast(lanes) for value in values]
 
     def _binary(self, for_floats: str | None, for_integers: str | None, other: Operand) -> "Value":
         op = for_floats if self.is_float else for_integers
@@ -214,7 +214,7 @@ class Variable(Value):
     """A value that can be reassigned, also inside loops. It lives in a register."""
 
     def set(self, value: Operand) -> None:
-        self.name = self._like(value).spread(self.lanes).name
+        self.name = self._like(value).broadcast(self.lanes).name
 
 
 class Code:

@@ -1,22 +1,24 @@
 """Tracing: layers run on symbols, and each op's kernel writes its MLIR into the function."""
 
 import functools
-import inspect
 import math
 import operator
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from sharktank_like.ops import products
 from sharktank_like.ops.emit.mlir import Code, Size, Value
 from sharktank_like.ops.emit.specialization import Specialization
 from sharktank_like.ops.registry import Kernel, Op, Target
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, Leaf
+
+Open = TypeVar("Open")
 
 ELEMENT_TYPES = {
     torch.float32: "f32",
@@ -61,7 +63,7 @@ class Buffer:
         return math.prod(sizes) * self.dtype.itemsize
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Symbol:
     """Stands for a torch tensor while tracing: a buffer, or a range of its last axis."""
 
@@ -128,6 +130,8 @@ class Library:
     """MLIR text, by name."""
     triton_kernels: dict[str, tuple[Any, Specialization]] = field(default_factory=dict)
     """Each one's function and its constants, by name. They are compiled at the end."""
+    cpu_features: set[str] = field(default_factory=set)
+    """Those whose instructions the kernels name."""
 
     def affinity(self, device: int) -> str:
         return f"#hal.device.promise<@__device_{device}>"
@@ -169,17 +173,18 @@ class Trace(Code):
 
     def apply(self, op: Op[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Has the best kernel write `op`. Kernels may call this too, to build on one another."""
-        call = inspect.signature(op.definition).bind(*args, **kwargs)
-        call.apply_defaults()
-        kernel = op.choose(self.target, call.arguments)
-        items = (item for a in call.args for item in (a if isinstance(a, list) else [a]))
-        weights = (item for item in items if isinstance(item, InferenceTensor))
-        biases = call.arguments.get("biases", ())
-        described = tuple(
-            f"{weight.name}: {weight.describe()}" for weight in weights if weight not in biases
-        )
-        self.uses.append(KernelUse(op.name, kernel, described))
-        return kernel.emit(self, *call.args)
+        arguments = op.bind(*args, **kwargs)
+        for name in ("weights", "amax"):  # kernels read these as flat vectors
+            if isinstance(arguments.get(name), Symbol):
+                arguments[name] = self.compact(arguments[name])
+        if getattr(arguments.get("quantizer"), "per", None) == "tensor":  # no row alone tells it
+            arguments["amax"] = arguments["amax"] or self.apply(products.amax, arguments["x"])
+        kernel = op.choose(self.target, arguments)
+        given = (value for name, value in arguments.items() if name != "biases")
+        items = (item for a in given for item in (a if isinstance(a, list) else [a]))
+        weights = (f"{w.name}: {w.describe()}" for w in items if isinstance(w, InferenceTensor))
+        self.uses.append(KernelUse(op.name, kernel, tuple(weights)))
+        return kernel.emit(self, *arguments.values())
 
     def product(self, *sizes: Size) -> Size:
         """The same factors give the same value, so that a kernel can see that two sizes are one."""
@@ -225,7 +230,7 @@ class Trace(Code):
         return self.parameters[recipe]
 
     def f32_parameter(self, tensor: InferenceTensor) -> Symbol:
-        return self.parameter("f32", decoded, tensor)
+        return self.parameter("f32", lambda t: Plane(t.shape, torch.float32, t.dequantize), tensor)
 
     def table(self, name: str, values: Sequence[float]) -> Symbol:
         """A parameter that holds constants."""
@@ -261,11 +266,16 @@ class Trace(Code):
         )
         return copy
 
+    def begin(self, dispatch: Open) -> Open:
+        """Leaves a dispatch open. Its `close` writes it."""
+        self.flush()
+        self.open_dispatch = dispatch
+        return dispatch
+
+    def joinable(self, kind: type[Open]) -> Open | None:
+        return self.open_dispatch if isinstance(self.open_dispatch, kind) else None
+
     def flush(self) -> None:
         dispatch, self.open_dispatch = self.open_dispatch, None
         if dispatch is not None:
             dispatch.close()
-
-
-def decoded(tensor: InferenceTensor) -> Plane:
-    return Plane(tensor.shape, torch.float32, tensor.dequantize)

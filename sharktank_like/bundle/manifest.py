@@ -178,6 +178,8 @@ class Manifest:
     """The one that made the dataset, at export or before. None if that is not known."""
     layer_formats: dict[str, int] = field(default_factory=dict)
     """How many linear layers are stored each way."""
+    cpu_features: tuple[str, ...] | None = None
+    """Those whose instructions the kernels name. None if export did not record them."""
 
     def describe_scheme(self) -> str:
         at_export = self.origin.quantization.scheme

@@ -13,6 +13,7 @@ from pathlib import Path
 from sharktank_like.bundle.folder import Bundle, digest_of
 from sharktank_like.bundle.manifest import Compilation, Manifest
 from sharktank_like.export.machine_code import read_machine_code, warn_about
+from sharktank_like.ops.kernels.cpu import x86
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import require_file
 from sharktank_like.support.outputs import replacing
@@ -22,12 +23,6 @@ _SUMMARY_LINES, _SUMMARY_WIDTH = 3, 300
 _DUMP_ALL = "iree-hal-dump-executable-files-to"
 _DUMP_FLAGS = ("iree-hal-dump-executable-intermediates-to", "iree-hal-dump-executable-binaries-to")
 _OUTPUT_FLAGS = ("o", "compile-to", "output-format", "compile-mode")
-_FEATURES_BY_INSTRUCTION = {
-    b"llvm.x86.avx2.": "avx2",
-    b"llvm.x86.avx512.vpdpbusd": "avx512vnni",
-    b"llvm.x86.avx512.vpermi2var": "avx512vbmi",
-    b"vdpbf16ps $": "avx512bf16",
-}
 
 
 def run_compiler(*arguments: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
@@ -72,9 +67,9 @@ def compile_file(mlir: Path, vmfb: Path, flags: Sequence[str]) -> None:
 def compile_bundle(bundle: Bundle, extra_flags: Sequence[str] = ()) -> None:
     """`extra_flags` win over the target's own."""
     overridden = {_flag_name(flag) for flag in extra_flags if flag.startswith("-")}
-    for name in overridden.intersection(_OUTPUT_FLAGS):
+    if refused := sorted(overridden.intersection(_OUTPUT_FLAGS)):
         raise InputError(
-            f"with the flag {name!r} the bundle would not get its module; "
+            f"with the flag {refused[0]!r} the bundle would not get its module; "
             f"run iree-compile on {bundle.folder / bundle.manifest.stages[0].mlir} yourself"
         )
     if "iree-llvmcpu-target-cpu" in overridden:
@@ -93,7 +88,7 @@ def compile_bundle(bundle: Bundle, extra_flags: Sequence[str] = ()) -> None:
             for stage in bundle.manifest.stages
         }
         if bundle.manifest.gpu_driver is None:
-            compilation = _compile_for_cpu(modules, compilation)
+            compilation = _compile_for_cpu(modules, compilation, bundle.manifest)
         else:
             compilation = _compile_for_gpu(modules, compilation, bundle.manifest)
         digests = {
@@ -102,28 +97,35 @@ def compile_bundle(bundle: Bundle, extra_flags: Sequence[str] = ()) -> None:
     bundle.update(replace(bundle.manifest, compilation=replace(compilation, digests=digests)))
 
 
-def _compile_for_cpu(modules: Mapping[Path, Path], compilation: Compilation) -> Compilation:
-    processor = describe_processor(*(flag for flag in compilation.flags if "-target-" in flag))
-    if processor is None:
-        raise InputError("with these flags, the compiler finds no CPU to compile for")
+def _compile_for_cpu(
+    modules: Mapping[Path, Path], compilation: Compilation, manifest: Manifest
+) -> Compilation:
+    processor = _processor_of(compilation.flags)
+    # LLVM would crash on an instruction that the processor lacks, or even report success.
+    if missing := sorted(_needed_features(manifest).difference(processor.features)):
+        raise InputError(
+            f"the bundle's kernels are written for {', '.join(missing)}, which {processor.name} "
+            f"lacks; export again with --target cpu:{processor.name}"
+        )
     for mlir, vmfb in modules.items():
-        _require_instructions(mlir, processor)
         compile_file(mlir, vmfb, compilation.flags)
     return replace(
         compilation, architecture=processor.triple.split("-")[0], features=processor.features
     )
 
 
-def _require_instructions(mlir: Path, processor: Processor) -> None:
-    """LLVM would crash on one that the processor lacks, or even report success."""
-    require_file(mlir)
-    text = mlir.read_bytes()
-    for instruction, feature in _FEATURES_BY_INSTRUCTION.items():
-        if instruction in text and feature not in processor.features:
-            raise InputError(
-                f"{mlir} has kernels that need {feature}, which {processor.name} lacks; "
-                f"export again with --target cpu:{processor.name}"
-            )
+def _processor_of(flags: Sequence[str]) -> Processor:
+    processor = describe_processor(*(flag for flag in flags if "-target-" in flag))
+    if processor is None:
+        raise InputError("with these flags, the compiler finds no CPU to compile for")
+    return processor
+
+
+def _needed_features(manifest: Manifest) -> set[str]:
+    """Release 0.1 did not record them, so its kernels may use any that their target had."""
+    if manifest.cpu_features is not None:
+        return set(manifest.cpu_features)
+    return set(x86.FEATURES.values()).intersection(_processor_of(manifest.target_flags).features)
 
 
 def _compile_for_gpu(

@@ -49,9 +49,10 @@ def export_model(
     ranks = split_model(model, options.tensor_parallelism_size)
     rounded_inputs = () if options.exact else choose_nodes(model, ranks, target)
     ranks = [replace(r, theta=with_rounded_inputs(r.theta, rounded_inputs)) for r in ranks]
-    runs = split_blocks(model, options.pipeline_parallelism_size)
+    stage_blocks = split_blocks(model, options.pipeline_parallelism_size)
     plans = [
-        StagePlan(ranks, run, options, activation_dtype, cache_dtype, max_seq_len) for run in runs
+        StagePlan(ranks, blocks, options, activation_dtype, cache_dtype, max_seq_len)
+        for blocks in stage_blocks
     ]
     with timed("Tracing the model"):
         written = [
@@ -87,6 +88,7 @@ def export_model(
         model_name=model.name,
         scheme=model.scheme if is_quantized(model.theta) else "none",
         layer_formats=_layer_formats(model),
+        cpu_features=tuple(sorted({f for m, _ in written for f in m.library.cpu_features})),
     )
     if model.tokenizer is not None:
         model.tokenizer.save(folder)

@@ -19,9 +19,7 @@ from sharktank_like.export.functions import Body, Function, Inputs, Outputs, str
 from sharktank_like.export.outlining import OutlinedBlock
 from sharktank_like.ops.emit.specialization import KernelSources
 from sharktank_like.ops.emit.tracing import Buffer, Library, Recipe, Symbol
-from sharktank_like.ops.kernels import (
-    gpu,  # noqa: F401 (registers the kernels)
-)
+from sharktank_like.ops.kernels import cpu, gpu  # noqa: F401 (registers the kernels)
 from sharktank_like.ops.kernels.triton.chips import CHIPS
 from sharktank_like.ops.registry import Kernel, Target
 from sharktank_like.support import irpa

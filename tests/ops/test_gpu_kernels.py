@@ -11,7 +11,6 @@ from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Rot
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.models.step import Step
 from sharktank_like.ops.attention import Temperature
-from sharktank_like.ops.kernels.gpu.tokenwise import activate
 from sharktank_like.ops.kernels.triton.chips import CHIPS
 from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.types.layouts import WHOLE, ScaledLayout
@@ -274,6 +273,7 @@ def test_a_step_that_a_fused_kernel_passed_can_still_be_read(run):
 
 def test_a_users_portable_kernel_runs_among_tritons(monkeypatch):
     used = []
+    (activate,) = (kernel.emit for kernel in ops.activate.kernels if kernel.backend == "gpu")
     monkeypatch.setattr(ops.activate, "kernels", list(ops.activate.kernels))
     ops.activate.kernel("gpu", "mine", priority=1)(lambda *a: used.append(1) or activate(*a))
     layer = FeedForward(50)

@@ -4,14 +4,6 @@ IREE hands such code to LLVM almost as it is. Its own lowering of linalg is 7 to
 on quantized weights.
 """
 
-from sharktank_like.ops.kernels.cpu import (
-    attention,
-    cache,
-    linear,
-    positions,
-    rounding,
-    routing,
-    tokenwise,
-)
+from sharktank_like.ops.kernels.cpu import attention, linear, positions, routing, tokenwise
 
-__all__ = ["attention", "cache", "linear", "positions", "rounding", "routing", "tokenwise"]
+__all__ = ["attention", "linear", "positions", "routing", "tokenwise"]

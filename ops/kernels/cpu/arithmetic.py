@@ -1,19 +1,21 @@
 """The innermost part of a product: how it reads weights and inputs, and what it does with them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from sharktank_like.ops.emit.mlir import Size, Value, Variable
 from sharktank_like.ops.emit.tracing import Symbol
-from sharktank_like.ops.kernels.cpu.dispatch import Dispatch, per_row, register_tile
+from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row, register_tile
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Strip
 from sharktank_like.ops.kernels.shared.channels import PANEL, round_up
 
 Fields = Callable[[int], Value]
 """Gives, by its number, a vector of a step's decoded weights, with 32 bits for each channel."""
+Sums = dict[Value, Variable]
+"""Each row's running sum, by the row's `InputOrder.origin`."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class InputOrder:
         width = round_up(self.x.width, self.columns) // columns_per_element
         return self.x.trace.new((*self.x.shape[:-1], width), dtype)
 
-    def origin(self, code: Dispatch, row: Size, column: Size) -> Value:
+    def origin(self, code: CpuDispatch, row: Size, column: Size) -> Value:
         """Add any column of the same slab to this, and you have its place."""
         later_rows = code.size(self.x.count_rows()) - 1
         return code.index((column // self.columns * later_rows + row) * self.columns)
@@ -52,17 +54,10 @@ class Arithmetic(ABC):
         """Loops over some columns, and gives each step's first column and its weights."""
 
     @abstractmethod
-    def add(
-        self,
-        code: Dispatch,
-        k: Value,
-        fields: Fields,
-        origins: Sequence[Value],
-        sums: Sequence[Variable],
-    ) -> None:
+    def add(self, code: CpuDispatch, k: Value, fields: Fields, sums: Sums) -> None:
         """Adds one step's products to each row's sum."""
 
-    def result(self, code: Dispatch, row: Size, total: Value) -> Value:
+    def result(self, code: CpuDispatch, row: Size, total: Value) -> Value:
         """What a row's finished sum stands for."""
         return total
 
@@ -84,15 +79,8 @@ class FloatArithmetic(Arithmetic):
     def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
         return self.panels.quads(strip, start, stop)
 
-    def add(
-        self,
-        code: Dispatch,
-        k: Value,
-        fields: Fields,
-        origins: Sequence[Value],
-        sums: Sequence[Variable],
-    ) -> None:
+    def add(self, code: CpuDispatch, k: Value, fields: Fields, sums: Sums) -> None:
         for column in range(QUAD):
             weights = fields(column)
-            for origin, total in zip(origins, sums, strict=True):
+            for origin, total in sums.items():
                 total.set(weights.fma(code.read(self._copy).load(origin + k + column), total))

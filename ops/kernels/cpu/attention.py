@@ -1,17 +1,18 @@
 """Attention that reads the pages where they lie, and how it is shared out between workgroups."""
 
-from collections import abc
+from collections.abc import Sequence
 
 import torch
 
 from sharktank_like import ops
 from sharktank_like.ops.attention import Temperature
-from sharktank_like.ops.emit.mlir import Operand, Value
+from sharktank_like.ops.emit.mlir import Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.kernels.cpu.cache import factor_on_reading
 from sharktank_like.ops.kernels.cpu.dispatch import per_row, per_workgroup, register_tile
 from sharktank_like.ops.kernels.cpu.paging import locate
-from sharktank_like.ops.kernels.cpu.softmax import RunningSoftmax, Sight, largest_divisor
+from sharktank_like.ops.kernels.cpu.softmax import Mask, RunningSoftmax, largest_divisor
+from sharktank_like.ops.kernels.shared.attention import cache_scale, temperature_factor
+from sharktank_like.ops.kernels.shared.elements import SHRINKAGE
 from sharktank_like.ops.kernels.shared.formulas import LOWEST, exp_of_negative
 from sharktank_like.ops.paging import KEYS, VALUES, Batch, LayerCache
 
@@ -29,13 +30,13 @@ def paged_attention(
     scale: float,
     window: int | None,
     chunk: int | None,
-    slopes: abc.Sequence[float] | None,
+    slopes: Sequence[float] | None,
     temperature: Temperature | None,
 ) -> Symbol:
     """A workgroup takes a tile of the queries that share a KV head, in the order [token][head]."""
     shape, (sequences, length, _) = cache.geometry, q.shape
     dim, kv_heads = shape.head_dim, shape.kv_head_count
-    group = q.width // dim // kv_heads
+    group, shrinkage = q.width // dim // kv_heads, SHRINKAGE.get(cache.pages.dtype, 1)
     known_tokens = length if isinstance(length, int) else shape.stride
     most = min(register_tile(trace.target)[1], _MOST_CHANNELS_PER_TILE // dim)
     count = largest_divisor(known_tokens * group, most)
@@ -56,12 +57,12 @@ def paged_attention(
         def head_of(query: Value) -> Value:
             return kv_head * group + (tile * count + query) % group
 
-        sight = Sight(lambda query: first_position + token_of(query), window, chunk)
-        softmax = RunningSoftmax(code, count, cache, sequence, kv_head, sight)
-        key_factor = factor_on_reading(code, cache, KEYS, kv_head) * scale
+        mask = Mask(sequence, lambda query: first_position + token_of(query), window, chunk)
+        softmax = RunningSoftmax(code, count, cache, kv_head, mask)
+        key_factor = cache_scale(code, cache, KEYS, kv_head) * (shrinkage * scale)
         for query in code.range(0, count):
             source = code.read(q).row(first_row + token_of(query)) + head_of(query) * dim
-            factor = key_factor * _sharpening(sight.position_of(query), temperature)
+            factor = key_factor * temperature_factor(mask.position_of(query), temperature)
             table = slopes and code.read(trace.table("slopes", slopes))
             softmax.begin(query, source, factor, table.load(head_of(query)) if table else None)
         softmax.attend(split, splits)
@@ -71,30 +72,22 @@ def paged_attention(
     return _joined(parts, splits, q, cache, batch)
 
 
-def _sharpening(position: Value, temperature: Temperature | None) -> Operand:
-    if temperature is None:
-        return 1
-    periods = (position + 1) // temperature.period
-    return (periods + 1).to("i32").to("f32").math("log") * temperature.strength + 1
-
-
 def _joined(parts: Symbol, splits: int, q: Symbol, cache: LayerCache, batch: Batch) -> Symbol:
     """Each head's weighted mean, from what `RunningSoftmax.finish` stored for its splits."""
     dim, result = cache.geometry.head_dim, q.trace.new(q.shape, q.dtype)
-    head_count = q.width // dim
+    head_count, shrinkage = q.width // dim, SHRINKAGE.get(cache.pages.dtype, 1)
     with per_row(q.trace, "attention_mean", q) as (code, row):
         sequence, position = locate(code, batch, q, row)
         for head in code.range(0, head_count):
-            own = [
-                code.read(parts).row(row) + (head * splits + n) * (dim + 2) for n in range(splits)
-            ]
+            first = code.read(parts).row(row) + head * (splits * (dim + 2))
+            own = [first + split * (dim + 2) for split in range(splits)]
             largest = code.constant(LOWEST, "f32")
             for part in own:
                 largest = largest.at_least(part.load(dim))
             shares = [exp_of_negative(part.load(dim) - largest) for part in own]
             total = sum(part.load(dim + 1) * share for part, share in zip(own, shares, strict=True))
             kv_head = head // (head_count // cache.geometry.kv_head_count)
-            factor = factor_on_reading(code, cache, VALUES, kv_head) / total
+            factor = cache_scale(code, cache, VALUES, kv_head) * shrinkage / total
             for channel, lanes in code.chunks(dim, code.lanes):
                 mean = code.constant(0, "f32", lanes)
                 for part, share in zip(own, shares, strict=True):

@@ -21,7 +21,7 @@ def register_tile(target: Target) -> tuple[int, int]:
     return (32, 8) if "avx512f" in target.features else (16, 6)
 
 
-class Dispatch(Executable):
+class CpuDispatch(Executable):
     def __init__(self, trace: Trace, workgroups: Size, rows: tuple[Size, ...] | None) -> None:
         super().__init__(trace)
         self.workgroups, self.rows = workgroups, rows
@@ -37,17 +37,19 @@ class Dispatch(Executable):
         counts = f"{workload[0]}, %one, %one : index, index, index"
         return ["%one = arith.constant 1 : index", f"stream.return {counts}"]
 
-    def read(self, tensor: Symbol, dtype: torch.dtype | None = None) -> Memory:
-        """`dtype` tells what the bytes hold, where the tensor's own type cannot."""
-        return self._bind(tensor, dtype, is_input=True, is_output=False)
+    def read(self, tensor: Symbol) -> Memory:
+        return self._bind(tensor, is_input=True, is_output=False)
+
+    def item(self, x: Symbol, index: Size) -> Value:
+        return self.read(x).load(index)
 
     def write(self, tensor: Symbol) -> Memory:
         """For a tensor that this dispatch defines."""
-        return self._bind(tensor, None, is_input=False, is_output=True)
+        return self._bind(tensor, is_input=False, is_output=True)
 
     def update(self, tensor: Symbol) -> Memory:
         """For a tensor that this dispatch changes in place."""
-        return self._bind(tensor, None, is_input=True, is_output=True)
+        return self._bind(tensor, is_input=True, is_output=True)
 
     def stack(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Memory:
         """Scratch memory. IREE allows a dispatch 32 KiB."""
@@ -77,11 +79,8 @@ class Dispatch(Executable):
                 partial[lanes].set(combine(partial[lanes], term(row.load(column, lanes))))
             return functools.reduce(combine, [value.reduce(kind) for value in partial.values()])
 
-    def _bind(
-        self, tensor: Symbol, dtype: torch.dtype | None, *, is_input: bool, is_output: bool
-    ) -> Memory:
-        dtype = dtype or tensor.dtype
-        memref = f"memref<?x{stored_type(dtype)}>"
+    def _bind(self, tensor: Symbol, *, is_input: bool, is_output: bool) -> Memory:
+        memref = f"memref<?x{stored_type(tensor.dtype)}>"
         binding = self.bind(tensor.buffer, is_input=is_input, is_output=is_output)
         if tensor.buffer not in self._memrefs:
             self._memrefs[tensor.buffer] = self.new_name()
@@ -91,30 +90,29 @@ class Dispatch(Executable):
             )
         stride = self.size(tensor.buffer.shape[-1])
         first = tensor.columns.start if tensor.columns else 0
-        return Memory(self, self._memrefs[tensor.buffer], memref, dtype, stride, first)
+        return Memory(self, self._memrefs[tensor.buffer], memref, tensor.dtype, stride, first)
 
 
 @contextmanager
-def per_workgroup(trace: Trace, name: str, workgroups: Size) -> Iterator[Dispatch]:
+def per_workgroup(trace: Trace, name: str, workgroups: Size) -> Iterator[CpuDispatch]:
     """A dispatch of its own, whose workgroups may read anything."""
     trace.flush()
-    code = Dispatch(trace, workgroups, rows=None)
+    code = CpuDispatch(trace, workgroups, rows=None)
     code.names.append(name)
     yield code
     code.close()
 
 
 @contextmanager
-def per_row(trace: Trace, name: str, x: Symbol) -> Iterator[tuple[Dispatch, Value]]:
+def per_row(trace: Trace, name: str, x: Symbol) -> Iterator[tuple[CpuDispatch, Value]]:
     """Code for one row of `x`, that reads no other row of any activation.
 
     Neighbouring kernels of this kind share one dispatch. Each still stores its result, so
     validation can look at the very code that ships.
     """
-    code = trace.open_dispatch
+    code = trace.joinable(CpuDispatch)
     if code is None or code.rows != x.shape[:-1]:
-        trace.flush()
-        code = trace.open_dispatch = Dispatch(trace, x.count_rows(), x.shape[:-1])
+        code = trace.begin(CpuDispatch(trace, x.count_rows(), x.shape[:-1]))
     code.names.append(name)
     with code.scope():
         yield code, code.workgroup

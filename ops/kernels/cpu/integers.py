@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from sharktank_like.ops.emit.mlir import Size, Value, Variable
+from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol
-from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder
-from sharktank_like.ops.kernels.cpu.dispatch import Dispatch, per_row
+from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder, Sums
+from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row
 from sharktank_like.ops.kernels.cpu.memory import Memory
-from sharktank_like.ops.kernels.cpu.packed import RUN, PackedPanels, as_grouped
+from sharktank_like.ops.kernels.cpu.packed import BLOCK, PackedPanels, as_grouped
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Strip
 from sharktank_like.ops.kernels.cpu.rounding import scale_of_row
-from sharktank_like.ops.kernels.cpu.x86 import intrinsic
+from sharktank_like.ops.kernels.cpu.x86 import instruction
 from sharktank_like.ops.kernels.shared.elements import nearest_code
 from sharktank_like.ops.kernels.shared.formulas import scale_from_amax
 from sharktank_like.ops.registry import Target
@@ -51,19 +51,17 @@ class IntegerArithmetic(Arithmetic):
     def take_input(self, order: InputOrder) -> None:
         """As quads of codes, and for each unit its scale and that times the sum of its codes."""
         x, unit, quantizer = order.x, self.columns_per_step, self._quantizer
-        self._codes, self._factors = (
-            order.new(torch.int32, QUAD),
-            order.new(torch.float32, unit // 2),
-        )
+        self._codes = order.new(torch.int32, QUAD)
+        self._factors = order.new(torch.float32, unit // 2)
         with per_row(x.trace, "to_int8", x) as (code, row):
-            source, per_run = code.read(x).row(row), isinstance(quantizer, RunQuantizer)
-            row_scale = None if per_run else scale_of_row(code, x, row, quantizer, self._amax)
-            for run in code.range(0, x.width, RUN):
-                largest = source.load(run, RUN).magnitude_bits().reduce("maxsi").view("f32")
+            source, per_block = code.read(x).row(row), isinstance(quantizer, RunQuantizer)
+            row_scale = None if per_block else scale_of_row(code, x, row, quantizer, self._amax)
+            for block in code.range(0, x.width, BLOCK):
+                largest = source.load(block, BLOCK).magnitude_bits().reduce("maxsi").view("f32")
                 scale = scale_from_amax(largest, torch.int8) if row_scale is None else row_scale
-                for k in (run + first for first in range(0, RUN, unit)):
+                for k in (block + first for first in range(0, BLOCK, unit)):
                     codes = nearest_code(source.load(k, unit) / scale, torch.int8)
-                    place = order.origin(code, row, run) + k
+                    place = order.origin(code, row, block) + k
                     quads = codes.to("i32").to("i8").view("i32")
                     code.write(self._codes).store_raw(place // QUAD, quads)
                     factors = code.write(self._factors) + place // unit * 2
@@ -71,45 +69,34 @@ class IntegerArithmetic(Arithmetic):
                     factors.store(1, scale * codes.reduce("add"))
 
     def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
-        for run, first_quad in self.panels.units(strip, start, stop):
-            k = run * RUN + first_quad * QUAD
-            yield k, functools.partial(self._field, strip, run, first_quad)
+        for block, first_quad in self.panels.units(strip, start, stop):
+            k = block * BLOCK + first_quad * QUAD
+            yield k, functools.partial(self._field, strip, block, first_quad)
 
-    def add(
-        self,
-        code: Dispatch,
-        k: Value,
-        fields: Fields,
-        origins: Sequence[Value],
-        sums: Sequence[Variable],
-    ) -> None:
-        inputs = [code.read(self._codes) + origin // QUAD + k // QUAD for origin in origins]
+    def add(self, code: CpuDispatch, k: Value, fields: Fields, sums: Sums) -> None:
+        inputs = [code.read(self._codes) + origin // QUAD + k // QUAD for origin in sums]
         dots = (self._dots_in_32_bits if self._has_vnni else self._dots_in_16_bits)(fields, inputs)
+        unit = self.panels.unit
         scale, offset = (fields(self.fields_per_step - back) for back in (2, 1))
-        for origin, dot, total in zip(origins, dots, sums, strict=True):
-            own = (
-                code.read(self._factors) + (origin // self.panels.unit + k // self.panels.unit) * 2
-            )
+        for (origin, total), dot in zip(sums.items(), dots, strict=True):
+            own = code.read(self._factors) + (origin // unit + k // unit) * 2
             total.set(dot.to("f32").fma(scale * own.load(0), offset.fma(own.load(1), total)))
 
-    def _field(self, strip: Strip, run: Value, first_quad: int, number: int) -> Value:
+    def _field(self, strip: Strip, block: Value, first_quad: int, number: int) -> Value:
         part, quad = divmod(number, self._quads)
         if part == self._parts:
-            return self.panels.factors(strip, run * RUN + first_quad * QUAD)[quad]
-        word = self.panels.quad(strip, run, first_quad + quad)
+            return self.panels.factors(strip, block * BLOCK + first_quad * QUAD)[quad]
+        word = self.panels.quad(strip, block, first_quad + quad)
         return word if self._parts == 1 else (word >> _NIBBLE * part) & 0x0F0F0F0F
 
     def _dots_in_32_bits(self, fields: Fields, inputs: Sequence[Memory]) -> list[Value]:
         dots: list[Value] = []
         for quad in range(self._quads):
-            weights = fields(quad).view("i32")
-            dots = dots or [weights.code.constant(0, "i32", weights.lanes)] * len(inputs)
+            codes = fields(quad).view("i32").view("i8")
+            dots = dots or [codes.code.constant(0, "i32", codes.lanes // QUAD)] * len(inputs)
             for row, source in enumerate(inputs):
-                operands = (
-                    weights.view("i8"),
-                    source.load_raw(quad).spread(weights.lanes).view("i8"),
-                )
-                dots[row] = intrinsic("avx512.vpdpbusd.512", "i32", dots[row], *operands)
+                x = source.load_raw(quad).broadcast(codes.lanes // QUAD).view("i8")
+                dots[row] = instruction("avx512.vpdpbusd.512", "i32", dots[row], codes, x)
         return dots
 
     def _dots_in_16_bits(self, fields: Fields, inputs: Sequence[Memory]) -> list[Value]:
@@ -121,10 +108,10 @@ class IntegerArithmetic(Arithmetic):
             pairs: list[Value] = []
             for quad in range(first, first + together):
                 weights = fields(part * self._quads + quad).view("i32")
-                spread = (source.load_raw(quad).spread(weights.lanes) for source in inputs)
-                pairs = _added(pairs, (_byte_products(weights, x) for x in spread))
+                quads = (source.load_raw(quad).broadcast(weights.lanes) for source in inputs)
+                pairs = _added(pairs, (_byte_products(weights, x) for x in quads))
             factor = pairs[0].code.constant(1 << _NIBBLE * part, "i16", pairs[0].lanes)
-            dots = _added(dots, (intrinsic("avx2.pmadd.wd", "i32", p, factor) for p in pairs))
+            dots = _added(dots, (instruction("avx2.pmadd.wd", "i32", p, factor) for p in pairs))
         return dots
 
 
@@ -143,4 +130,4 @@ def _pinned(value: Value) -> Value:
 
 
 def _byte_products(unsigned: Value, signed: Value) -> Value:
-    return intrinsic("avx2.pmadd.ub.sw", "i16", unsigned.view("i8"), signed.view("i8"))
+    return instruction("avx2.pmadd.ub.sw", "i16", unsigned.view("i8"), signed.view("i8"))

@@ -1,6 +1,6 @@
 """The kernels that read a weight matrix: products, experts' products, and the embedding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,8 @@ from sharktank_like.ops.kernels.cpu.packed import PackedPanels, as_grouped
 from sharktank_like.ops.kernels.cpu.pairs import PairArithmetic, has_pair_product
 from sharktank_like.ops.kernels.cpu.panels import QUAD, DensePanels, Panels, Strip, is_dense
 from sharktank_like.ops.kernels.cpu.product import Product
-from sharktank_like.ops.kernels.cpu.rounding import whole_amax
-from sharktank_like.ops.kernels.cpu.tokenwise import convert
-from sharktank_like.ops.kernels.shared.channels import PANEL
+from sharktank_like.ops.kernels.cpu.tokenwise import elementwise
+from sharktank_like.ops.kernels.shared.channels import PANEL, for_experts
 from sharktank_like.ops.registry import Target
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor
@@ -29,7 +28,8 @@ _FORMS = {
 }
 
 
-def _is_decode(x: Symbol, rows_per_token: int = 1) -> bool:
+def _is_decode(x: Symbol, experts: Symbol | None) -> bool:
+    rows_per_token = experts.width if experts else 1
     return x.fixed_rows is not None and x.fixed_rows <= _DECODE_MOST_TOKENS * rows_per_token
 
 
@@ -54,7 +54,7 @@ def _form(
     **_: Any,
 ) -> str:
     arithmetic = _arithmetic(target, weights[0], quantizer)
-    phase = "decode" if _is_decode(x, experts.width if experts else 1) else "prefill"
+    phase = "decode" if _is_decode(x, experts) else "prefill"
     return f"{arithmetic}_{phase}" if _is_readable(weights[0]) else "decoded_to_f32"
 
 
@@ -67,35 +67,39 @@ def fused_linear(
     quantizer: Quantizer | None,
     amax: Symbol | None,
     dtype: torch.dtype | None,
+    experts: Symbol | None = None,
 ) -> list[Symbol]:
+    """One product for all the weights, unless each has a column index of its own."""
+    layout, kind = as_grouped(weights[0]), _arithmetic(trace.target, weights[0], quantizer)
+    dtype, rows = dtype or x.dtype, x.fixed_rows if _is_decode(x, experts) else None
+    if quantizer is not None and kind == "vector":
+        x = trace.apply(ops.quantize, x, quantizer, amax)
     results: list[Symbol] = []
-    for product in _products(x, weights, biases, quantizer, amax):
-        if x.fixed_rows and _is_decode(x):
-            product.decode(x.fixed_rows)
+    together = 1 if layout and layout.has_index else len(weights)
+    for first in range(0, len(weights), together):
+        panels = _panels(trace, weights[first : first + together])
+        arithmetic: Arithmetic = FloatArithmetic(panels)
+        if kind == "int8" and quantizer and isinstance(panels, PackedPanels):
+            arithmetic = IntegerArithmetic(panels, quantizer, amax)
+        elif kind == "pairs" and quantizer:
+            arithmetic = PairArithmetic(panels, quantizer, amax)
+        y = trace.new((*x.shape[:-1], panels.channels.count), torch.float32)
+        inputs, own_biases = _padded(x, panels), panels.channels.biases(trace, biases[first:])
+        product = Product(arithmetic, inputs, own_biases, y)
+        if experts and rows:
+            product.decode_experts(rows, experts, weights[0].shape[0])
+        elif experts:
+            product.prefill_experts(x.count_rows(), experts, weights[0].shape[0])
+        elif rows:
+            product.decode(rows)
         else:
             product.prefill(x.count_rows())
-        results += product.panels.channels.split(convert(trace, product.output, dtype or x.dtype))
+        y = y if y.dtype == dtype else elementwise("convert", lambda v: v, dtype, y)
+        results += panels.channels.split(y)
     return results
 
 
-@ops.expert_linear.kernel_forms("cpu", _form, _FORMS)
-def expert_linear(
-    trace: Trace,
-    x: Symbol,
-    experts: Symbol,
-    weights: Sequence[InferenceTensor],
-    quantizer: Quantizer | None,
-    amax: Symbol | None,
-    dtype: torch.dtype | None,
-) -> list[Symbol]:
-    results: list[Symbol] = []
-    for product in _products(x, weights, [None] * len(weights), quantizer, amax):
-        if x.fixed_rows and _is_decode(x, experts.width):
-            product.decode_experts(x.fixed_rows, experts, weights[0].shape[0])
-        else:
-            product.prefill_experts(x.count_rows(), experts, weights[0].shape[0])
-        results += product.panels.channels.split(convert(trace, product.output, dtype or x.dtype))
-    return results
+ops.expert_linear.kernel_forms("cpu", _form, _FORMS)(for_experts(fused_linear))
 
 
 @ops.embedding.kernel("cpu", "decoded_to_f32", priority=-1, drawback=DECODED_AT_EXPORT)
@@ -121,32 +125,6 @@ def panel_lookup(
 def _panels(trace: Trace, weights: Sequence[InferenceTensor]) -> Panels:
     is_packed = not is_dense(weights[0]) and as_grouped(weights[0]) is not None
     return PackedPanels(trace, weights) if is_packed else DensePanels(trace, weights)
-
-
-def _products(
-    x: Symbol,
-    weights: Sequence[InferenceTensor],
-    biases: Sequence[InferenceTensor | None],
-    quantizer: Quantizer | None,
-    amax: Symbol | None,
-) -> Iterator[Product]:
-    """One for all the weights, unless each has a column index of its own."""
-    trace, layout = x.trace, as_grouped(weights[0])
-    kind = _arithmetic(trace.target, weights[0], quantizer)
-    if quantizer is not None and kind == "vector":
-        x = trace.apply(ops.quantize, x, quantizer, amax)
-    together = 1 if layout and layout.has_index else len(weights)
-    for part in (slice(first, first + together) for first in range(0, len(weights), together)):
-        panels = _panels(trace, weights[part])
-        arithmetic: Arithmetic = FloatArithmetic(panels)
-        if kind == "int8" and quantizer and isinstance(panels, PackedPanels):
-            arithmetic = IntegerArithmetic(panels, quantizer, whole_amax(x, quantizer, amax))
-        elif kind == "pairs" and quantizer:
-            arithmetic = PairArithmetic(panels, quantizer, whole_amax(x, quantizer, amax))
-        output = trace.new((*x.shape[:-1], panels.channels.count), torch.float32)
-        yield Product(
-            arithmetic, _padded(x, panels), panels.channels.biases(trace, biases[part]), output
-        )
 
 
 def _padded(x: Symbol, panels: Panels) -> Symbol:

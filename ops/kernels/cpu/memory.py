@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from sharktank_like.ops.emit.mlir import Code, Size, Value, type_of
-from sharktank_like.ops.kernels.shared.elements import narrow, stored_type, widen
+from sharktank_like.ops.kernels.shared.elements import from_stored, stored_type, to_stored
 
 CACHE_LINE = 64
 
@@ -29,13 +29,13 @@ class Memory:
 
     def load(self, index: Size = 0, lanes: int = 0) -> Value:
         """Floats and codes come back as f32, and int64 as an index."""
-        return widen(self.load_raw(index, lanes), self.dtype)
+        return from_stored(self.load_raw(index, lanes), self.dtype)
 
     def store(self, index: Size, value: Value) -> None:
-        self.store_raw(index, narrow(value, self.dtype))
+        self.store_raw(index, to_stored(value, self.dtype))
 
     def scatter(self, index: Size, stride: int, value: Value) -> None:
-        raw = narrow(value, self.dtype)
+        raw = to_stored(value, self.dtype)
         for lane in range(raw.lanes):
             text = f"vector.extract {raw}[{lane}] : {raw.element} from {raw.type}"
             self.store_raw(index + lane * stride, self.code.op(text, raw.element))
@@ -48,11 +48,8 @@ class Memory:
         return self.code.op(f"memref.load {self._place(index)} : {self.type}", element)
 
     def store_raw(self, index: Size, value: Value) -> None:
-        operands = f"{value}, {self._place(index)} : {self.type}"
-        text = (
-            f"vector.store {operands}, {value.type}" if value.lanes else f"memref.store {operands}"
-        )
-        self.code.lines.append(text)
+        op, suffix = ("vector.store", f", {value.type}") if value.lanes else ("memref.store", "")
+        self.code.lines.append(f"{op} {value}, {self._place(index)} : {self.type}{suffix}")
 
     def prefetch(self, index: Size) -> None:
         """Into the L2 cache, which can wait for more lines at once than L1."""

@@ -1,12 +1,12 @@
 """Panels of codes that have their scales in groups, or fewer than 8 bits.
 
-Each run of 32 columns takes `bits` 32-bit words per channel. A word's four bytes belong to four
+Each block of 32 columns takes `bits` 32-bit words per channel. A word's four bytes belong to four
 neighbouring columns, a *quad*, which is what integer dot products take. With 4 bits:
 
     word 0:  byte 0 = [k4|k0]  byte 1 = [k5|k1]  byte 2 = [k6|k2]  byte 3 = [k7|k3]
 
 so one shift and one mask give a quad. A width that does not divide 8 is cut into slices that do,
-such as 4 + 2 for 6 bits, each with words of its own. Each of a run's words goes to another
+such as 4 + 2 for 6 bits, each with words of its own. Each of a block's words goes to another
 stream. Scales and the like keep their stored types, in one stream each.
 """
 
@@ -21,7 +21,7 @@ from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Quad, Strip, as_panels, rows_of
 from sharktank_like.ops.kernels.shared.channels import PANEL, Channels, round_up
-from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, widen
+from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, from_stored
 from sharktank_like.ops.kernels.shared.formulas import group_factors
 from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
@@ -29,7 +29,7 @@ from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import CODE_TYPES
 from sharktank_like.types.tensors import InferenceTensor
 
-RUN = 32
+BLOCK = 32
 SMALLEST_GROUP = 16
 
 _EACH_BYTE = 0x01010101
@@ -51,9 +51,9 @@ class PackedPanels(Panels):
         first, layout = weights[0], as_grouped(weights[0])
         assert isinstance(first, PlanarQuantizedTensor) and layout is not None
         self.layout, self.channels, self._like = layout, Channels.of(weights), first
-        self.lead = first.origin[-1] % RUN  # so that runs begin where groups do
-        self.depth = round_up(self.lead + first.shape[-1], RUN)
-        self.unit = SMALLEST_GROUP if layout.group % RUN else RUN
+        self.lead = first.origin[-1] % BLOCK  # so that blocks begin where groups do
+        self.depth = round_up(self.lead + first.shape[-1], BLOCK)
+        self.unit = SMALLEST_GROUP if layout.group % BLOCK else BLOCK
         """How many columns in a row are sure to share their factors."""
         self.codes = trace.parameter("packed", self._pack_codes, *weights)
         self._shares_a_byte = layout.has_offset and layout.factor_bits <= 4
@@ -69,26 +69,26 @@ class PackedPanels(Panels):
             scale, offset = shared or self.factors(strip, k + byte)
             return self._as_float(word >> 8 * byte).fma(scale, offset)
 
-        for run, first_quad in self.units(strip, start, stop):
-            first = run * RUN + first_quad * QUAD
+        for block, first_quad in self.units(strip, start, stop):
+            first = block * BLOCK + first_quad * QUAD
             shared = None if self.layout.has_index else self.factors(strip, first)
             for quad in strip.code.range(first_quad, first_quad + self.unit // QUAD):
-                k = run * RUN + quad * QUAD
-                yield k, functools.partial(decode, k, self.quad(strip, run, quad), shared)
+                k = block * BLOCK + quad * QUAD
+                yield k, functools.partial(decode, k, self.quad(strip, block, quad), shared)
 
     def units(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, int]]:
-        """Loops over the units, each as its run and its first quad in that."""
-        for run in strip.code.range(start // RUN, stop // RUN):
-            strip.prefetch_after(self.codes, run)
-            for first_quad in range(0, RUN // QUAD, self.unit // QUAD):
-                yield run, first_quad
+        """Loops over the units, each as its block and its first quad in that."""
+        for block in strip.code.range(start // BLOCK, stop // BLOCK):
+            strip.prefetch_after(self.codes, block)
+            for first_quad in range(0, BLOCK // QUAD, self.unit // QUAD):
+                yield block, first_quad
 
-    def quad(self, strip: Strip, run: Value, quad: Size) -> Value:
+    def quad(self, strip: Strip, block: Value, quad: Size) -> Value:
         """Per channel, a word of four unsigned codes."""
         parts = []
         for lowest, size in _slices(self.layout.bits):
             stream = strip.start(self.codes, lowest + quad // (8 // size))
-            word = stream.load_raw(run * PANEL, strip.lanes)
+            word = stream.load_raw(block * PANEL, strip.lanes)
             if size < 8:
                 shift = quad % (8 // size) * size
                 word = word >> (shift if isinstance(shift, int) else shift.to("i32"))
@@ -117,13 +117,13 @@ class PackedPanels(Panels):
             expert = strip.panel // (self.channels.count // PANEL)
             index = strip.code.read(self._planes[spec.indexed_by]).row(expert)
             return index.load_raw(column).to("index").at_least(0)
-        block = spec.block[-1]
-        return column * 0 if block == WHOLE else (column + self._like.origin[-1] % block) // block
+        block, origin = spec.block[-1], self._like.origin[-1]
+        return strip.code.index(0) if block == WHOLE else (column + origin % block) // block
 
     def _as_float(self, word: Value) -> Value:
         """The code in each word's lowest byte."""
         if self._like.dtype.is_floating_point:
-            return widen(word.to("i8"), self._like.dtype)
+            return from_stored(word.to("i8"), self._like.dtype)
         return (word & 0xFF).to("f32")
 
     def _pack_codes(self, *weights: InferenceTensor) -> Plane:
@@ -131,17 +131,17 @@ class PackedPanels(Panels):
             codes = weight.unpacked_plane("codes").view(torch.uint8)
             codes = codes ^ 0x80 if weight.dtype == torch.int8 else codes
             codes = functional.pad(codes, (self.lead, self.depth - self.lead - codes.shape[-1]))
-            quads, parts = codes.contiguous().view(torch.int32).unflatten(-1, (-1, RUN // QUAD)), []
+            quads = codes.contiguous().view(torch.int32).unflatten(-1, (-1, BLOCK // QUAD))
+            parts = []
             for lowest, size in _slices(self.layout.bits):
                 fields = quads if size == 8 else (quads >> lowest) & (2**size - 1) * _EACH_BYTE
                 fields = fields.unflatten(-1, (size, 8 // size)).unbind(-1)
-                parts.append(
-                    functools.reduce(operator.or_, (f << size * n for n, f in enumerate(fields)))
-                )
+                shifted = (field << size * number for number, field in enumerate(fields))
+                parts.append(functools.reduce(operator.or_, shifted))
             return torch.cat(parts, -1).flatten(-2)
 
-        bits = self.layout.bits
-        return as_panels(self.channels, weights, words, self.depth // RUN * bits, torch.int32, bits)
+        bits, blocks = self.layout.bits, self.depth // BLOCK
+        return as_panels(self.channels, weights, words, blocks * bits, torch.int32, bits)
 
     def _parameter(self, trace: Trace, key: str, weights: Sequence[InferenceTensor]) -> Symbol:
         if key == "group_index":

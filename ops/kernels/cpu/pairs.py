@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from sharktank_like.ops.emit.mlir import Size, Value, Variable
+from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol
-from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder
-from sharktank_like.ops.kernels.cpu.dispatch import Dispatch, per_row, register_tile
+from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder, Sums
+from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row, register_tile
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Strip, is_dense
 from sharktank_like.ops.kernels.cpu.rounding import scale_of_row
-from sharktank_like.ops.kernels.cpu.x86 import intrinsic
+from sharktank_like.ops.kernels.cpu.x86 import instruction
 from sharktank_like.ops.kernels.shared.channels import PANEL
 from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, nearest_code
 from sharktank_like.ops.registry import Target
@@ -24,7 +24,6 @@ from sharktank_like.types.tensors import InferenceTensor
 
 # Only AMD has the last, and the gain was measured there.
 _FEATURES = ("avx512bf16", "avx512vbmi", "sse4a")
-_REGISTER_LANES = 16
 _SIGN = 0x80
 
 
@@ -59,35 +58,27 @@ class PairArithmetic(Arithmetic):
         for k, _ in self.panels.quads(strip, start, stop):
             yield k, functools.partial(_pair, strip, self.panels.codes, k // QUAD)
 
-    def add(
-        self,
-        code: Dispatch,
-        k: Value,
-        fields: Fields,
-        origins: Sequence[Value],
-        sums: Sequence[Variable],
-    ) -> None:
+    def add(self, code: CpuDispatch, k: Value, fields: Fields, sums: Sums) -> None:
         for number in range(self.fields_per_step):
             weights = fields(number).view("i32")
-            for origin, total in zip(origins, sums, strict=True):
+            for origin, total in sums.items():
                 inputs = code.read(self._pairs).load_raw(origin // 2 + k // 2 + number)
-                total.set(_add_products(total, weights, inputs.spread(_REGISTER_LANES)))
+                inputs = inputs.broadcast(total.lanes)
+                total.set(instruction("vdpbf16ps", "f32", total, weights, inputs))
 
-    def result(self, code: Dispatch, row: Size, total: Value) -> Value:
+    def result(self, code: CpuDispatch, row: Size, total: Value) -> Value:
         return total * code.read(self._scales).load(row)
 
 
 def _pair(strip: Strip, stored: Symbol, row: Value, number: int) -> Value:
     """Looks up each byte of a bfloat16 by the code's magnitude, and then puts them in order."""
-    first, second = (
-        strip.start(stored, 2 * number + n).load_raw(row * PANEL, PANEL) for n in (0, 1)
-    )
+    streams = (strip.start(stored, 2 * number + n) for n in (0, 1))
+    first, second = (stream.load_raw(row * PANEL, PANEL) for stream in streams)
     codes = first.joined(second)
     magnitudes = torch.arange(_SIGN, dtype=torch.uint8).view(stored.dtype).float()
     widened = (magnitudes / SHRINKAGE.get(stored.dtype, 1)).bfloat16()
-    low, high = (
-        _look_up(table, codes) for table in widened.view(torch.int8).view(-1, 2).T.tolist()
-    )
+    tables = widened.view(torch.int8).view(-1, 2).T.tolist()
+    low, high = (_look_up(table, codes) for table in tables)
     order = [lane + PANEL * part for lane in range(PANEL) for part in (0, 2, 1, 3)]
     return low.shuffled(high | (codes & -_SIGN), order).view("i32")
 
@@ -95,15 +86,4 @@ def _pair(strip: Strip, stored: Symbol, row: Value, number: int) -> Value:
 def _look_up(table: Sequence[int], codes: Value) -> Value:
     """The instruction reads 7 bits of each code, and takes its table in two registers."""
     first, second = codes.code.vector(table, "i8").halves()
-    return intrinsic("avx512.vpermi2var.qi.512", "i8", first, codes, second)
-
-
-def _add_products(total: Value, weights: Value, inputs: Value) -> Value:
-    """In assembly, since LLVM's intrinsic takes bfloat16, a type that IREE rewrites."""
-    if total.lanes > _REGISTER_LANES:
-        halves = zip(total.halves(), weights.halves(), strict=True)
-        low, high = (_add_products(*half, inputs) for half in halves)
-        return low.joined(high)
-    call = f'llvm.inline_asm "vdpbf16ps $3, $2, $0", "=v,0,v,v" {total}, {weights}, {inputs}'
-    types = f"({total.type}, {weights.type}, {inputs.type}) -> {total.type}"
-    return total.code.op(f"{call} : {types}", total.element, total.lanes)
+    return instruction("avx512.vpermi2var.qi.512", "i8", first, codes, second)

@@ -21,9 +21,10 @@ from typing import Any, cast
 
 import torch
 
+from sharktank_like.ops.checks import FLOATS
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.kernels.cpu.dispatch import Dispatch
+from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch
 from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
 from sharktank_like.ops.kernels.shared.channels import (
     PANEL,
@@ -36,7 +37,6 @@ from sharktank_like.ops.kernels.shared.elements import SHRINKAGE
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
-_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 QUAD = 4
 
 _PREFETCH_BYTES = 1536
@@ -46,7 +46,7 @@ _PREFETCH_BYTES = 1536
 class Strip:
     """Some neighbouring channels of one panel. With 0 lanes, a single one."""
 
-    code: Dispatch
+    code: CpuDispatch
     panel: Value
     lane: Size
     lanes: int
@@ -102,7 +102,7 @@ def rows_of(parameter: Symbol) -> int:
 
 def is_dense(weight: InferenceTensor) -> bool:
     if isinstance(weight, PrimitiveTensor):
-        return weight.dtype in _FLOAT_TYPES
+        return weight.dtype in FLOATS
     return is_scaled_per_channel(weight) and weight.dtype.is_floating_point
 
 
@@ -129,9 +129,8 @@ class DensePanels(Panels):
     def _pack(self, *weights: InferenceTensor) -> Plane:
         def elements(weight: InferenceTensor) -> torch.Tensor:
             stored = next(iter(weight.planes.values()))
-            return pad_columns(
-                stored.load() if self._is_native else weight.dequantize(), self.depth
-            )
+            values = stored.load() if self._is_native else weight.dequantize()
+            return pad_columns(values, self.depth)
 
         return as_panels(self.channels, weights, elements, self.depth, self._dtype, QUAD)
 
@@ -148,9 +147,8 @@ def as_panels(
 
     def load() -> torch.Tensor:
         stacked = channels.stack([values_of(weight) for weight in weights])
-        return (
-            stacked.reshape(-1, PANEL, width // streams, streams).permute(3, 0, 2, 1).contiguous()
-        )
+        dealt = stacked.reshape(-1, PANEL, width // streams, streams)
+        return dealt.permute(3, 0, 2, 1).contiguous()
 
     count = math.prod(weights[0].shape[:-2]) * channels.count // PANEL
     return Plane((streams, count, width // streams, PANEL), dtype, load)

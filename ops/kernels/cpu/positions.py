@@ -1,13 +1,13 @@
-"""Tokens' positions, and turning channels by them."""
+"""Tokens' positions, and the rotary embedding."""
 
-from collections import abc
+from collections.abc import Sequence
 
 import torch
 
 from sharktank_like import ops
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.dispatch import per_row, per_workgroup
-from sharktank_like.ops.kernels.cpu.paging import Sequence, locate
+from sharktank_like.ops.kernels.cpu.paging import BatchRow, locate
 from sharktank_like.ops.kernels.shared.formulas import cos_and_sin
 from sharktank_like.ops.paging import Batch
 
@@ -16,7 +16,7 @@ from sharktank_like.ops.paging import Batch
 def positions(trace: Trace, tokens: Symbol, batch: Batch) -> Symbol:
     result = trace.new(tokens.shape, torch.int64)
     with per_workgroup(trace, "positions", tokens.shape[0]) as code:
-        start = Sequence(code, batch, code.workgroup).start
+        start = BatchRow(code, batch, code.workgroup).start
         for token in code.range(0, code.size(tokens.shape[1])):
             code.write(result).row(code.workgroup).store(token, start + token)
     return result
@@ -27,7 +27,7 @@ def rotary(
     trace: Trace,
     x: Symbol,
     batch: Batch,
-    frequencies: abc.Sequence[float],
+    frequencies: Sequence[float],
     head_dim: int,
     magnitude: float,
 ) -> Symbol:

@@ -11,7 +11,7 @@ import torch
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol
 from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder
-from sharktank_like.ops.kernels.cpu.dispatch import Dispatch, per_workgroup
+from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_workgroup
 from sharktank_like.ops.kernels.cpu.memory import Memory
 from sharktank_like.ops.kernels.cpu.panels import Strip, rows_of
 from sharktank_like.ops.kernels.shared.channels import PANEL, round_up
@@ -33,17 +33,17 @@ class Product:
         self.arithmetic, self.panels = arithmetic, arithmetic.panels
         self.x, self.biases, self.output = x, biases, output
         self.trace, self.panel_count = output.trace, output.width // PANEL
-        runs = self.panel_count * self.panels.panel_bytes // _DECODE_BYTES_PER_WORKGROUP
-        self.run_count = min(self.panel_count, max(2, 1 << runs.bit_length()))
+        groups = self.panel_count * self.panels.panel_bytes // _DECODE_BYTES_PER_WORKGROUP
+        self.group_count = min(self.panel_count, max(2, 1 << groups.bit_length()))
         """A power of two, which the usual numbers of cores divide."""
-        self.block = round_up(_ROWS_PER_WORKGROUP, arithmetic.most_rows)
+        self.block_rows = round_up(_ROWS_PER_WORKGROUP, arithmetic.most_rows)
 
     def decode(self, rows: int) -> None:
-        """Few rows: memory is the limit, so each workgroup reads a run of panels once."""
+        """Few rows: memory is the limit, so each workgroup reads a group of panels once."""
         tiled = rows > _MOST_STREAMED_ROWS
         order = self._take_input(tiled=tiled)
-        with per_workgroup(self.trace, "linear_decode", self.run_count) as code:
-            for panel in self._panels_of_run(code, code.workgroup):
+        with per_workgroup(self.trace, "linear_decode", self.group_count) as code:
+            for panel in self._panels_of_group(code, code.workgroup):
                 if tiled:
                     self._in_tiles(code, order, panel, rows, lambda number: number)
                 else:
@@ -52,19 +52,20 @@ class Product:
     def prefill(self, rows: Size) -> None:
         """Many rows: arithmetic is the limit. A workgroup takes one panel and a block of rows."""
         order = self._take_input(tiled=True)
-        workgroups = (rows + (self.block - 1)) // self.block * self.panel_count
+        workgroups = (rows + (self.block_rows - 1)) // self.block_rows * self.panel_count
         with per_workgroup(self.trace, "linear_prefill", workgroups) as code:
-            start = code.workgroup // self.panel_count * self.block
-            count = (code.size(rows) - start).at_most(self.block)
-            self._in_tiles(code, order, code.workgroup % self.panel_count, count, start.__add__)
+            start = code.workgroup // self.panel_count * self.block_rows
+            count = (code.size(rows) - start).at_most(self.block_rows)
+            panel = code.workgroup % self.panel_count
+            self._in_tiles(code, order, panel, count, lambda number: start + number)
 
     def decode_experts(self, rows: int, experts: Symbol, expert_count: int) -> None:
         """Each row streams its own expert, and no other is read."""
         order = self._take_input(tiled=False)
-        with per_workgroup(self.trace, "experts_decode", rows * self.run_count) as code:
-            row = code.workgroup // self.run_count
+        with per_workgroup(self.trace, "experts_decode", rows * self.group_count) as code:
+            row = code.workgroup // self.group_count
             expert = code.read(experts).load(row).at_least(0).at_most(expert_count - 1)
-            for panel in self._panels_of_run(code, code.workgroup % self.run_count):
+            for panel in self._panels_of_group(code, code.workgroup % self.group_count):
                 self._stream(code, order, expert * self.panel_count + panel, [row])
 
     def prefill_experts(self, rows: Size, experts: Symbol, expert_count: int) -> None:
@@ -79,8 +80,8 @@ class Product:
                 chosen.store(found, row)
                 is_ours = code.read(experts).load(row).equals(panel // self.panel_count)
                 found.set(is_ours.select(found + 1, found))
-            for first in code.range(0, found, self.block):
-                count, listed = (found - first).at_most(self.block), chosen + first
+            for first in code.range(0, found, self.block_rows):
+                count, listed = (found - first).at_most(self.block_rows), chosen + first
                 self._in_tiles(code, order, panel, count, _looking_up(listed))
 
     def _take_input(self, *, tiled: bool) -> InputOrder:
@@ -91,25 +92,26 @@ class Product:
         arithmetic.take_input(order)
         return order
 
-    def _panels_of_run(self, code: Dispatch, run: Value) -> Iterator[Value]:
-        return code.range(*(n * self.panel_count // self.run_count for n in (run, run + 1)))
+    def _panels_of_group(self, code: CpuDispatch, group: Value) -> Iterator[Value]:
+        return code.range(*(n * self.panel_count // self.group_count for n in (group, group + 1)))
 
     def _stream(
-        self, code: Dispatch, order: InputOrder, panel: Value, rows: Sequence[Size]
+        self, code: CpuDispatch, order: InputOrder, panel: Value, rows: Sequence[Size]
     ) -> None:
         """Uses each weight as it is decoded, with all the sums in registers."""
-        sums = [code.variable(code.constant(0, "f32", PANEL)) for _ in rows]
+        zero = code.constant(0, "f32", PANEL)
+        sums = {order.origin(code, row, 0): code.variable(zero) for row in rows}
         for k, fields in self.arithmetic.steps(Strip(code, panel, 0, PANEL), 0, self.panels.depth):
-            self.arithmetic.add(code, k, fields, [order.origin(code, row, 0) for row in rows], sums)
-        for row, total in zip(rows, sums, strict=True):
+            self.arithmetic.add(code, k, fields, sums)
+        for row, total in zip(rows, sums.values(), strict=True):
             self._finish(code, panel, row, total)
 
     def _in_tiles(
-        self, code: Dispatch, order: InputOrder, panel: Value, count: Size, row_of: RowOf
+        self, code: CpuDispatch, order: InputOrder, panel: Value, count: Size, row_of: RowOf
     ) -> None:
         """Decodes a slab of columns into the L1 cache, and passes every tile of rows over it."""
         arithmetic, depth = self.arithmetic, self.panels.depth
-        most = self.block if isinstance(count, Value) else count
+        most = self.block_rows if isinstance(count, Value) else count
         tiles = -(-most // arithmetic.most_rows)
         height = -(-most // tiles)
         slab, totals = _Slab(code, arithmetic, order.columns), code.stack(tiles * height, PANEL)
@@ -126,14 +128,15 @@ class Product:
                     slab.prefetch(panel, stop, share, tiles * (PANEL // code.lanes))
                     places = [totals.row(first + n) + lane for n in range(height)]
                     sums = [code.variable(place.load(0, code.lanes)) for place in places]
+                    by_origin = dict(zip(origins, sums, strict=True))
                     for k in code.range(start, stop, arithmetic.columns_per_step):
-                        arithmetic.add(code, k, slab.fields(k - start, lane), origins, sums)
+                        arithmetic.add(code, k, slab.fields(k - start, lane), by_origin)
                     for place, total in zip(places, sums, strict=True):
                         place.store(0, total)
         for number in code.range(0, count):
             self._finish(code, panel, row_of(number), totals.row(number).load(0, PANEL))
 
-    def _finish(self, code: Dispatch, panel: Value, row: Size, value: Value) -> None:
+    def _finish(self, code: CpuDispatch, panel: Value, row: Size, value: Value) -> None:
         channel, value = panel % self.panel_count * PANEL, self.arithmetic.result(code, row, value)
         if self.panels.scales is not None:
             value *= code.read(self.panels.scales).load(panel * PANEL, PANEL)
@@ -145,7 +148,7 @@ class Product:
 class _Slab:
     """Some columns of a panel, decoded, on the stack: [steps][fields][32]."""
 
-    def __init__(self, code: Dispatch, arithmetic: Arithmetic, columns: int) -> None:
+    def __init__(self, code: CpuDispatch, arithmetic: Arithmetic, columns: int) -> None:
         self._code, self._arithmetic, self.columns = code, arithmetic, columns
         steps = columns // arithmetic.columns_per_step
         self._memory = code.stack(steps, arithmetic.fields_per_step * PANEL)

@@ -5,7 +5,7 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.kernels.cpu.dispatch import Dispatch, per_row, per_workgroup
+from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row, per_workgroup
 from sharktank_like.ops.kernels.cpu.paging import locate
 from sharktank_like.ops.kernels.shared.elements import nearest_code
 from sharktank_like.ops.kernels.shared.formulas import dynamic_scale
@@ -38,7 +38,6 @@ def token_amax(trace: Trace, x: Symbol) -> Symbol:
 
 @ops.quantize.kernel("cpu")
 def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None) -> Symbol:
-    amax = whole_amax(x, quantizer, amax)
     result = trace.new(x.shape, torch.float32)
     with per_row(trace, "quantize", x) as (code, row):
         source, output = code.read(x).row(row), code.write(result).row(row)
@@ -49,15 +48,8 @@ def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None)
     return result
 
 
-def whole_amax(x: Symbol, quantizer: Quantizer, amax: Symbol | None) -> Symbol | None:
-    """A scale per tensor needs a dispatch of its own, before any row is rounded."""
-    if amax is None and isinstance(quantizer, DynamicScaledQuantizer) and quantizer.per == "tensor":
-        return x.trace.apply(ops.amax, x)
-    return amax
-
-
 def scale_of_row(
-    code: Dispatch, x: Symbol, row: Value, quantizer: Quantizer, amax: Symbol | None
+    code: CpuDispatch, x: Symbol, row: Value, quantizer: Quantizer, amax: Symbol | None
 ) -> Value:
     if not isinstance(quantizer, DynamicScaledQuantizer):
         return code.read(code.trace.scale_parameter(quantizer)).load()

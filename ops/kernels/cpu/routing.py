@@ -3,10 +3,9 @@
 import torch
 
 from sharktank_like import ops
-from sharktank_like.ops.emit.mlir import Operand, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.experts import Weighting
-from sharktank_like.ops.kernels.cpu.dispatch import Dispatch, per_row
+from sharktank_like.ops.kernels.cpu.dispatch import per_row
 from sharktank_like.ops.kernels.shared.formulas import sigmoid
 
 
@@ -20,9 +19,8 @@ def route(trace: Trace, logits: Symbol, k: int, weighting: Weighting) -> tuple[S
             output.store(0, sigmoid(source.load(0, k)))
         else:
             rivals, largest = logits if weighting == "softmax_of_all" else chosen, source.load(0)
-            total = code.sum_of(
-                code.read(rivals).row(row), rivals.width, lambda v: (v - largest).math("exp")
-            )
+            scores = code.read(rivals).row(row)
+            total = code.sum_of(scores, rivals.width, lambda v: (v - largest).math("exp"))
             output.store(0, (source.load(0, k) - largest).math("exp") / total)
     return weights, experts
 
@@ -34,7 +32,7 @@ def spread(trace: Trace, x: Symbol, k: int, weights: Symbol | None) -> Symbol:
         source = code.read(x).row(row)
         for choice in code.range(0, k):
             output = code.write(result).row(row * k + choice)
-            weight = _weight(code, weights, row, choice)
+            weight = code.item(weights, row * k + choice) if weights else 1
             for column, lanes in code.chunks(x.width, code.lanes):
                 output.store(column, source.load(column, lanes) * weight)
     return result
@@ -49,10 +47,7 @@ def mix(trace: Trace, x: Symbol, weights: Symbol | None) -> Symbol:
                 total = code.variable(code.constant(0, "f32", lanes))
                 for choice in code.range(0, k):
                     part = code.read(x).row(row * k + choice).load(column, lanes)
-                    total.set(part.fma(_weight(code, weights, row, choice), total))
+                    weight = code.item(weights, row * k + choice) if weights else 1
+                    total.set(part.fma(weight, total))
                 code.write(result).row(row).store(column, total)
     return result
-
-
-def _weight(code: Dispatch, weights: Symbol | None, row: Value, choice: Value) -> Operand:
-    return 1 if weights is None else code.read(weights).row(row).load(choice)

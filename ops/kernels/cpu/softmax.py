@@ -1,4 +1,4 @@
-"""Attention for a tile of queries, over a stretch of keys at a time, with no score matrix.
+"""Attention for a tile of queries, over a span of keys at a time, with no score matrix.
 
 Each query keeps its largest score so far, and sums relative to that. When a larger score turns up,
 the sums are scaled down to match.
@@ -9,48 +9,42 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from sharktank_like.ops.emit.mlir import Operand, Value
-from sharktank_like.ops.kernels.cpu.dispatch import Dispatch
+from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch
 from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
-from sharktank_like.ops.kernels.cpu.paging import Sequence, head_in_page
+from sharktank_like.ops.kernels.cpu.paging import BatchRow, head_in_page
+from sharktank_like.ops.kernels.shared.attention import first_key
 from sharktank_like.ops.kernels.shared.formulas import LOWEST, exp_of_negative
 from sharktank_like.ops.paging import LayerCache
 
-_KEYS_PER_STRETCH = 128
+_KEYS_PER_SPAN = 128
 
 
 @dataclass(frozen=True)
-class Sight:
+class Mask:
     """Which keys each query of a tile sees."""
 
+    sequence: BatchRow
     position_of: Callable[[Value], Value]
     window: int | None
     chunk: int | None
 
     def first_key(self, query: Value) -> Value:
-        position = self.position_of(query)
-        first = position * 0 if self.chunk is None else position - position % self.chunk
-        return first if self.window is None else first.at_least(position - (self.window - 1))
+        return first_key(self.position_of(query), self.window, self.chunk)
 
 
 class RunningSoftmax:
     def __init__(
-        self,
-        code: Dispatch,
-        count: int,
-        cache: LayerCache,
-        sequence: Sequence,
-        kv_head: Value,
-        sight: Sight,
+        self, code: CpuDispatch, count: int, cache: LayerCache, kv_head: Value, mask: Mask
     ) -> None:
         self.code, self.count, self.cache = code, count, cache
-        self.sequence, self.kv_head, self.sight = sequence, kv_head, sight
+        self.sequence, self.kv_head, self.mask = mask.sequence, kv_head, mask
         self.dim, self.stride = cache.geometry.head_dim, cache.geometry.stride
         self.lanes = code.lanes * (2 if count <= code.most_rows // 2 else 1)
-        self.run = largest_divisor(self.stride, self.lanes)
+        self.block = largest_divisor(self.stride, self.lanes)
         """How many keys are scored at once. They lie in one page."""
-        self.stretch = _KEYS_PER_STRETCH // self.run * self.run
+        self.span = _KEYS_PER_SPAN // self.block * self.block
         self.queries, self.weighted = code.stack(count, self.dim), code.stack(count, self.dim)
-        self.weights = code.stack(count, self.stretch)
+        self.weights = code.stack(count, self.span)
         self.largest, self.totals, self.shrink = (code.stack(count, 1) for _ in range(3))
         self.slopes: Memory | None = None
 
@@ -67,16 +61,16 @@ class RunningSoftmax:
 
     def attend(self, split: Value, splits: int) -> None:
         """Takes one of `splits` equal shares of the keys that any query of the tile sees."""
-        code, sight, length = self.code, self.sight, self.sequence.length
-        earliest = sight.first_key(code.index(0))
-        end = (sight.position_of(code.index(self.count - 1)) + 1).at_most(length)
-        end = (sight.position_of(code.index(0)) < length).select(end, earliest)
-        aligned = earliest - earliest % self.run
-        share = (end - aligned + (splits * self.run - 1)) // (splits * self.run) * self.run
+        code, mask, length = self.code, self.mask, self.sequence.length
+        earliest = mask.first_key(code.index(0))
+        end = (mask.position_of(code.index(self.count - 1)) + 1).at_most(length)
+        end = (mask.position_of(code.index(0)) < length).select(end, earliest)
+        aligned = earliest - earliest % self.block
+        share = (end - aligned + (splits * self.block - 1)) // (splits * self.block) * self.block
         first = aligned + split * share
         end = (first + share).at_most(end)
-        for start in code.range(first, end, self.stretch):
-            stop = (start + self.stretch).at_most(end)
+        for start in code.range(first, end, self.span):
+            stop = (start + self.span).at_most(end)
             self._score(start, stop, end)
             for query in code.range(0, self.count):
                 self._weigh(query, start, stop)
@@ -89,55 +83,52 @@ class RunningSoftmax:
         output.store(self.dim, self.largest.load(query))
         output.store(self.dim + 1, self.totals.load(query))
 
-    def _runs(self, start: Value, stop: Value) -> Iterator[Value]:
-        return self.code.range(start, stop, self.run)
+    def _blocks(self, start: Value, stop: Value) -> Iterator[Value]:
+        return self.code.range(start, stop, self.block)
 
     def _at(self, key: Value) -> tuple[Memory, Memory]:
         """The keys and values from a position on."""
         code, slot, page = self.code, key % self.stride, self.sequence.page(self.cache, key)
-        keys, values = head_in_page(
-            code, code.read(self.cache.pages), self.cache, page, self.kv_head
-        )
+        pages = code.read(self.cache.pages)
+        keys, values = head_in_page(code, pages, self.cache, page, self.kv_head)
         return keys + slot, values + slot * self.dim
 
     def _score(self, start: Value, stop: Value, end: Value) -> None:
         code, line = self.code, CACHE_LINE // self.cache.pages.dtype.itemsize
-        for first in self._runs(start, stop):
+        for first in self._blocks(start, stop):
             keys, values = self._at(first)
-            next_keys, _ = self._at((first + self.stride).at_most(end - 1) // self.run * self.run)
-            scores = [code.variable(code.constant(0, "f32", self.run)) for _ in range(self.count)]
+            ahead = (first + self.stride).at_most(end - 1)
+            next_keys, _ = self._at(ahead // self.block * self.block)
+            scores = [code.variable(code.constant(0, "f32", self.block)) for _ in range(self.count)]
             for channel in code.range(0, self.dim):
-                for offset in range(0, self.run, line):  # no prefetcher can guess the next page
+                for offset in range(0, self.block, line):  # no prefetcher can guess the next page
                     next_keys.prefetch(channel * self.stride + offset)
-                    values.prefetch(channel * self.run + offset)
-                column = keys.load(channel * self.stride, self.run)
+                    values.prefetch(channel * self.block + offset)
+                column = keys.load(channel * self.stride, self.block)
                 for query, score in enumerate(scores):
                     score.set(column.fma(self.queries.row(query).load(channel), score))
             for query, score in enumerate(scores):
                 self.weights.row(query).store(first - start, score)
 
     def _weigh(self, query: Value, start: Value, stop: Value) -> None:
-        """Turns scores into weights. Slots that are not seen may hold anything, NaN included."""
+        """Turns scores into weights. Slots that are masked may hold anything, NaN included."""
         code, row = self.code, self.weights.row(query)
-        own, first_seen = (
-            self.sight.position_of(query).at_most(stop - 1),
-            self.sight.first_key(query),
-        )
-        peaks = code.variable(self.largest.load(query).spread(self.run))
-        for first in self._runs(start, stop):
-            keys = code.vector(range(self.run), "i32") + first.to("i32")
-            seen, scores = keys <= own.to("i32"), row.load(first - start, self.run)
-            if self.sight.window or self.sight.chunk:
-                seen &= keys >= first_seen.to("i32")
+        own, earliest = self.mask.position_of(query).at_most(stop - 1), self.mask.first_key(query)
+        peaks = code.variable(self.largest.load(query).broadcast(self.block))
+        for first in self._blocks(start, stop):
+            keys = code.vector(range(self.block), "i32") + first.to("i32")
+            unmasked, scores = keys <= own.to("i32"), row.load(first - start, self.block)
+            if self.mask.window or self.mask.chunk:
+                unmasked &= keys >= earliest.to("i32")
             if self.slopes is not None:
-                distance = keys - self.sight.position_of(query).to("i32")
+                distance = keys - self.mask.position_of(query).to("i32")
                 scores = distance.to("f32").fma(self.slopes.load(query), scores)
-            scores = seen.select(scores, -math.inf)
+            scores = unmasked.select(scores, -math.inf)
             row.store(first - start, scores)
             peaks.set(peaks.at_least(scores))
-        largest, total = peaks.reduce("maxnumf"), code.variable(code.constant(0, "f32", self.run))
-        for first in self._runs(start, stop):
-            weights = exp_of_negative(row.load(first - start, self.run) - largest)
+        largest, total = peaks.reduce("maxnumf"), code.variable(code.constant(0, "f32", self.block))
+        for first in self._blocks(start, stop):
+            weights = exp_of_negative(row.load(first - start, self.block) - largest)
             row.store(first - start, weights)
             total.set(total + weights)
         shrink = exp_of_negative(self.largest.load(query) - largest)
@@ -154,9 +145,9 @@ class RunningSoftmax:
                     code.variable(row.load(0, lanes) * self.shrink.load(query))
                     for query, row in enumerate(rows)
                 ]
-                for first in self._runs(start, stop):
+                for first in self._blocks(start, stop):
                     values, weights = self._at(first)[1] + channel, self.weights + (first - start)
-                    written = (earliest - first).at_least(0), (stop - first).at_most(self.run)
+                    written = (earliest - first).at_least(0), (stop - first).at_most(self.block)
                     for key in code.range(*written):
                         value = values.load(key * self.dim, lanes)
                         for query, total in enumerate(sums):

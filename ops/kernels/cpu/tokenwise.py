@@ -10,38 +10,23 @@ from sharktank_like.ops.emit.mlir import Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.dispatch import per_row, per_workgroup
 from sharktank_like.ops.kernels.cpu.memory import Memory
-from sharktank_like.ops.kernels.cpu.paging import Sequence
-from sharktank_like.ops.kernels.shared.formulas import ACTIVATIONS
+from sharktank_like.ops.kernels.cpu.paging import BatchRow
+from sharktank_like.ops.kernels.shared.elementwise import register_elementwise
 from sharktank_like.ops.paging import Batch
-from sharktank_like.ops.tokenwise import Activation
 from sharktank_like.types.tensors import InferenceTensor
 
 
-def elementwise(
-    trace: Trace, name: str, function: Callable[..., Value], dtype: torch.dtype, *inputs: Symbol
-) -> Symbol:
-    result = trace.new(inputs[0].shape, dtype)
-    with per_row(trace, name, result) as (code, row):
-        sources = [code.read(tensor).row(row) for tensor in inputs]
+def elementwise(name: str, apply: Callable[..., Value], dtype: torch.dtype, *xs: Symbol) -> Symbol:
+    result = xs[0].trace.new(xs[0].shape, dtype)
+    with per_row(result.trace, name, result) as (code, row):
+        sources = [code.read(x).row(row if len(x.shape) > 1 else 0) for x in xs]
         output = code.write(result).row(row)
         for column, lanes in code.chunks(result.width, code.lanes):
-            output.store(column, function(*(source.load(column, lanes) for source in sources)))
+            output.store(column, apply(*(source.load(column, lanes) for source in sources)))
     return result
 
 
-@ops.convert.kernel("cpu")
-def convert(trace: Trace, x: Symbol, dtype: torch.dtype) -> Symbol:
-    return x if x.dtype == dtype else elementwise(trace, "convert", lambda v: v, dtype, x)
-
-
-@ops.add.kernel("cpu")
-def add(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
-    return elementwise(trace, "add", lambda a, b: a + b, x.dtype, x, y)
-
-
-@ops.maximum.kernel("cpu")
-def maximum(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
-    return elementwise(trace, "maximum", Value.at_least, x.dtype, x, y)
+register_elementwise("cpu", elementwise)
 
 
 @ops.concatenate.kernel("cpu")
@@ -53,25 +38,6 @@ def concatenate(trace: Trace, x: Symbol, others: list[Symbol]) -> Symbol:
             for column, lanes in code.chunks(part.width, code.lanes):
                 output.store_raw(column, code.read(part).row(row).load_raw(column, lanes))
             output += part.width
-    return result
-
-
-@ops.activate.kernel("cpu")
-def activate(trace: Trace, x: Symbol, up: Symbol | None, activation: Activation) -> Symbol:
-    function = ACTIVATIONS[activation]
-    if up is None:
-        return elementwise(trace, activation, function, x.dtype, x)
-    return elementwise(trace, activation, lambda a, b: function(a) * b, x.dtype, x, up)
-
-
-@ops.scale_channels.kernel("cpu")
-def scale_channels(trace: Trace, x: Symbol, factors: InferenceTensor) -> Symbol:
-    result = trace.new(x.shape, x.dtype)
-    with per_row(trace, "scale", x) as (code, row):
-        source, output = code.read(x).row(row), code.write(result).row(row)
-        scales = code.read(trace.f32_parameter(factors))
-        for column, lanes in code.chunks(x.width, code.lanes):
-            output.store(column, source.load(column, lanes) * scales.load(column, lanes))
     return result
 
 
@@ -98,8 +64,8 @@ def norm(
                     y += code.read(trace.f32_parameter(bias)).load(column, lanes)
                 output.store(column, y)
 
-        for run in code.range(0, x.width, size):
-            normalize(code.read(x).row(row) + run, code.write(result).row(row) + run)
+        for group in code.range(0, x.width, size):
+            normalize(code.read(x).row(row) + group, code.write(result).row(row) + group)
     return result
 
 
@@ -109,7 +75,7 @@ def last_token(trace: Trace, x: Symbol, batch: Batch) -> Symbol:
         return x
     result = trace.new((x.shape[0], 1, x.width), x.dtype)
     with per_workgroup(trace, "last_token", x.shape[0]) as code:
-        sequence, length = Sequence(code, batch, code.workgroup), code.size(x.shape[1])
+        sequence, length = BatchRow(code, batch, code.workgroup), code.size(x.shape[1])
         last = (sequence.length - sequence.start - 1).at_least(0).at_most(length - 1)
         source = code.read(x).row(code.workgroup * length + last)
         output = code.write(result).row(code.workgroup)

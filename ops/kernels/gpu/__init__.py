@@ -5,14 +5,6 @@ also compiles for a CPU, which is how it is checked where there is no GPU. Impor
 registers the kernels.
 """
 
-from sharktank_like.ops.kernels.gpu import (
-    attention,
-    cache,
-    linear,
-    rounding,
-    routing,
-    row_sums,
-    tokenwise,
-)
+from sharktank_like.ops.kernels.gpu import attention, linear, routing, row_sums, tokenwise
 
-__all__ = ["attention", "cache", "linear", "rounding", "routing", "row_sums", "tokenwise"]
+__all__ = ["attention", "linear", "routing", "row_sums", "tokenwise"]

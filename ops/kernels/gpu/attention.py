@@ -15,11 +15,11 @@ from sharktank_like import ops
 from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Symbol, Trace
-from sharktank_like.ops.kernels.gpu.cache import cached, read_factor
-from sharktank_like.ops.kernels.gpu.dispatch import Dispatch, Element, compute, reduce_rows
+from sharktank_like.ops.kernels.gpu.dispatch import Element, GpuDispatch, compute, reduce_rows
 from sharktank_like.ops.kernels.gpu.linear import TILE_ROWS
-from sharktank_like.ops.kernels.gpu.paging import Token
+from sharktank_like.ops.kernels.gpu.paging import Token, cached
 from sharktank_like.ops.kernels.gpu.weights import DEPTH_MULTIPLE
+from sharktank_like.ops.kernels.shared.attention import cache_scale, first_key, temperature_factor
 from sharktank_like.ops.kernels.shared.channels import round_up
 from sharktank_like.ops.kernels.shared.formulas import LOWEST
 from sharktank_like.ops.paging import KEYS, VALUES, Batch, LayerCache
@@ -40,24 +40,18 @@ def matrix_attention(
     plan = _Plan(q, cache, batch)
     products = _multiply("attention_scores", plan.queries(), plan.keys(), [plan.depth])
 
-    def score(code: Dispatch, row: Value, key: Value) -> Value:
+    def score(code: GpuDispatch, row: Value, key: Value) -> Value:
         query = plan.query(code, row)
         position, value = query.token.position, code.at(products, row, key)
-        value = value * (read_factor(code, cache, KEYS, query.head // plan.group) * scale)
-        if temperature is not None:
-            periods = ((position + 1) // temperature.period).to("i32").to("f32")
-            value = value * ((periods + 1).math("log") * temperature.strength + 1)
+        value = value * (cache_scale(code, cache, KEYS, query.head // plan.group) * scale)
+        value = value * temperature_factor(position, temperature)
         if slopes is not None:
             slope = code.item(trace.table("slopes", slopes), query.head)
             value = value - slope * (position - key).to("i32").to("f32")
-        is_seen = key <= position
-        if window is not None:
-            is_seen &= key > position - window
-        if chunk is not None:
-            is_seen &= key >= position - position % chunk
-        return is_seen.select(value, LOWEST)
+        mask = (key >= first_key(position, window, chunk)) & (key <= position)
+        return mask.select(value, LOWEST)
 
-    def weight(code: Dispatch, row: Value, key: Value) -> Value:
+    def weight(code: GpuDispatch, row: Value, key: Value) -> Value:
         return (code.at(scores, row, key) - code.item(largest, row)).math("exp")
 
     *rows, slots = products.shape
@@ -97,46 +91,43 @@ class _Plan:
         holds_both = cache.quantizers or cache.pages.dtype == q.dtype
         self.operand_type = q.dtype if holds_both else torch.float32
 
-    def query(self, code: Dispatch, row: Value) -> _Query:
+    def query(self, code: GpuDispatch, row: Value) -> _Query:
         length, rows = code.size(self.q.shape[1]), code.size(self.rows)
         sequence, kv_head = row // rows // self.kv_heads, row // rows % self.kv_heads
         head = kv_head * self.group + (row % rows // length).at_most(self.group - 1)
         number = row % rows % length
-        return _Query(
-            Token.new(code, self.batch, sequence, number), head, sequence * length + number
-        )
+        token = Token.new(code, self.batch, sequence, number)
+        return _Query(token, head, sequence * length + number)
 
     def queries(self) -> Symbol:
-        def element(code: Dispatch, row: Value, channel: Value) -> Value:
+        def element(code: GpuDispatch, row: Value, channel: Value) -> Value:
             query = self.query(code, row)
-            value = code.at(
-                self.q, query.row, query.head * self.dim + channel.at_most(self.dim - 1)
-            )
-            return (channel < self.dim).select(value, 0)
+            column = query.head * self.dim + channel.at_most(self.dim - 1)
+            return (channel < self.dim).select(code.at(self.q, query.row, column), 0)
 
         return self._operand("attention_queries", self.rows, self.depth, element)
 
     def keys(self) -> Symbol:
-        def element(code: Dispatch, row: Value, channel: Value) -> Value:
+        def element(code: GpuDispatch, row: Value, channel: Value) -> Value:
             slots = code.size(self.slots)
             return self._cached(code, KEYS, row // slots, row % slots, channel)
 
         return self._operand("attention_keys", self.slots, self.depth, element)
 
     def values(self) -> Symbol:
-        def element(code: Dispatch, row: Value, slot: Value) -> Value:
+        def element(code: GpuDispatch, row: Value, slot: Value) -> Value:
             return self._cached(code, VALUES, row // self.depth, slot, row % self.depth)
 
         return self._operand("attention_gather", self.depth, self.slots, element)
 
     def results(self, sums: Symbol, totals: Symbol) -> Symbol:
-        def element(code: Dispatch, row: Value, column: Value) -> Value:
+        def element(code: GpuDispatch, row: Value, column: Value) -> Value:
             token, length = Token.of_row(code, self.batch, self.q, row), code.size(self.q.shape[1])
             kv_head, head = column // self.dim // self.group, column // self.dim % self.group
             first = (token.sequence * self.kv_heads + kv_head) * code.size(self.rows)
             own = first + head * length + row % length
             mean = code.at(sums, own, column % self.dim) / code.item(totals, own)
-            return token.is_live.select(mean * read_factor(code, self.cache, VALUES, kv_head), 0)
+            return token.is_live.select(mean * cache_scale(code, self.cache, VALUES, kv_head), 0)
 
         return compute(self.trace, "attention_result", self.q.shape, self.q.dtype, element)
 
@@ -144,18 +135,16 @@ class _Plan:
         return compute(self.trace, name, (self.count, rows, columns), self.operand_type, element)
 
     def _cached(
-        self, code: Dispatch, part: int, product: Value, slot: Value, channel: Value
+        self, code: GpuDispatch, part: int, product: Value, slot: Value, channel: Value
     ) -> Value:
-        token, head = (
-            Token(code, self.batch, product // self.kv_heads, slot),
-            product % self.kv_heads,
-        )
+        token = Token(code, self.batch, product // self.kv_heads, slot)
+        head = product % self.kv_heads
         return cached(code, self.cache, token, part, head, channel.at_most(self.dim - 1))
 
 
 def _multiply(name: str, left: Symbol, right: Symbol, summed: Sequence[Size]) -> Symbol:
     """`summed` factors the last axis. IREE needs a fixed size innermost for matrix instructions."""
-    code, element = Dispatch(left.trace, name), ELEMENT_TYPES[left.dtype]
+    code, element = GpuDispatch(left.trace, name), ELEMENT_TYPES[left.dtype]
     inner = [code.size(size, tokens=False) for size in summed]
     a, b = (code.load(x, [*map(code.size, x.shape[:-1]), *inner], element) for x in (left, right))
     result = left.trace.new((*left.shape[:-1], right.shape[1]), torch.float32)

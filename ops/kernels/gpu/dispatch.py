@@ -17,7 +17,7 @@ import torch
 from sharktank_like.ops.emit.executables import Executable
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.kernels.shared.elements import narrow, stored_type, widen
+from sharktank_like.ops.kernels.shared.elements import from_stored, stored_type, to_stored
 from sharktank_like.ops.kernels.shared.formulas import LOWEST
 
 _LARGEST_SIZE = 2**31 - 1
@@ -47,7 +47,7 @@ class _Axis(Value):
     number: int
 
 
-class Dispatch(Executable):
+class GpuDispatch(Executable):
     def __init__(self, trace: Trace, name: str) -> None:
         trace.flush()
         super().__init__(trace)
@@ -80,15 +80,14 @@ class Dispatch(Executable):
         return self._known_sizes[size.name]
 
     def at(self, x: Symbol, row: Size, column: Size) -> Value:
-        return widen(self.raw(x, row, column), x.dtype)
+        return from_stored(self.raw(x, row, column), x.dtype)
 
     def item(self, x: Symbol, index: Size) -> Value:
-        """One element of a vector, or of a tensor that has one per row."""
         if x.dtype == torch.int64:  # by its low half, as not every GPU has 64-bit integers
             count = self.size(self.trace.product(*x.shape), tokens=False)
             return self.read(self.load(x, (count, 2), "i32"), index, 0).to("index")
-        vector = self.load(x, [self.size(self.trace.product(*x.shape))], stored_type(x.dtype))
-        return widen(self.read(vector, index), x.dtype)
+        shape = [self.size(self.trace.product(*x.buffer.shape))]
+        return from_stored(self.read(self.load(x, shape, stored_type(x.dtype)), index), x.dtype)
 
     def raw(self, x: Symbol, row: Size, column: Size) -> Value:
         return self.read(self.load(x, self.matrix_shape(x), stored_type(x.dtype)), row, column)
@@ -100,11 +99,10 @@ class Dispatch(Executable):
         self, x: Symbol, shape: Sequence[Size], element: str, *, update: bool = False
     ) -> Tensor:
         """`x`, with its buffer seen in `shape`."""
-        key = (x.buffer, x.columns, element)
+        key = (x, len(shape), element)
         if key not in self._loaded:
-            source, source_type = self._subspan(
-                x, shape, element, "readwrite" if update else "readonly"
-            )
+            access = "readwrite" if update else "readonly"
+            source, source_type = self._subspan(x, shape, element, access)
             sizes = (*shape[:-1], len(x.columns)) if x.columns else tuple(shape)
             tensor = self._loaded[key] = Tensor(self.new_name(), sizes, element)
             extent = _extent(sizes, x.columns.start if x.columns else 0)
@@ -143,11 +141,9 @@ class Dispatch(Executable):
 
         def combine(axes: Sequence[Value], total: Value) -> Value:
             value = term(*axes)
-            return (
-                total + value
-                if kind == "sum"
-                else self.op(f"arith.maximumf {value}, {total} : f32", "f32")
-            )
+            if kind == "sum":
+                return total + value
+            return self.op(f"arith.maximumf {value}, {total} : f32", "f32")
 
         return self._generic(shape, lengths, combine, 0 if kind == "sum" else LOWEST)
 
@@ -156,9 +152,8 @@ class Dispatch(Executable):
 
         def term(*axes: Value) -> Value:
             (*batch, m, n), k = axes[:-summed_axes], axes[-summed_axes:]
-            return self.read(left, *batch, m, *k).to("f32") * self.read(right, *batch, n, *k).to(
-                "f32"
-            )
+            factor = self.read(left, *batch, m, *k).to("f32")
+            return factor * self.read(right, *batch, n, *k).to("f32")
 
         shape = (*left.shape[:-summed_axes], right.shape[-summed_axes - 1])
         return self.reduce(shape, left.shape[-summed_axes:], "sum", term)
@@ -206,9 +201,8 @@ class Dispatch(Executable):
         if summed:
             result = self._filled(result, start)
             if not any(loops[-1] in access for _, access in self._operands):
-                bound = self._empty(
-                    summed[-1:], "f32"
-                )  # linalg finds a loop's length on an operand
+                # linalg finds a loop's length on an operand
+                bound = self._empty(summed[-1:], "f32")
                 self._operands[bound, loops[-1]] = self.new_name()
 
         accesses = [*(access for _, access in self._operands), ", ".join(loops[: len(shape)])]
@@ -235,19 +229,15 @@ class Dispatch(Executable):
         return axis
 
 
-Element = Callable[[Dispatch, Value, Value], Value]
+Element = Callable[[GpuDispatch, Value, Value], Value]
 """Takes a row and a column."""
 
 
 def compute(
-    trace: Trace,
-    name: str,
-    shape: Sequence[Size],
-    dtype: torch.dtype,
-    element: Element,
+    trace: Trace, name: str, shape: Sequence[Size], dtype: torch.dtype, element: Element
 ) -> Symbol:
     """A dispatch that gives each element of a new tensor."""
-    result, code = trace.new(shape, dtype), Dispatch(trace, name)
+    result, code = trace.new(shape, dtype), GpuDispatch(trace, name)
     size = code.matrix_shape(result)
 
     def half(row: Value, column: Value, which: Value) -> Value:
@@ -256,20 +246,15 @@ def compute(
     if dtype == torch.int64:
         code.store(code.map((*size, 2), half), result)
     else:
-        code.store(code.map(size, lambda *at: narrow(element(code, *at), dtype)), result)
+        code.store(code.map(size, lambda *at: to_stored(element(code, *at), dtype)), result)
     return result
 
 
 def reduce_rows(
-    trace: Trace,
-    name: str,
-    rows: Sequence[Size],
-    length: Size,
-    kind: str,
-    term: Element,
+    trace: Trace, name: str, rows: Sequence[Size], length: Size, kind: str, term: Element
 ) -> Symbol:
     """A dispatch that gives f32 [*rows, 1]: for each row, the `sum` or `max` of its terms."""
-    result, code = trace.new((*rows, 1), torch.float32), Dispatch(trace, name)
+    result, code = trace.new((*rows, 1), torch.float32), GpuDispatch(trace, name)
     count = code.size(result.count_rows())
     code.store(code.reduce([count], [code.size(length)], kind, lambda *at: term(code, *at)), result)
     return result

@@ -8,11 +8,11 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import DECODED_AT_EXPORT, ELEMENT_TYPES, Symbol, Trace
-from sharktank_like.ops.kernels.gpu.dispatch import Dispatch, compute
+from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute
 from sharktank_like.ops.kernels.gpu.rounding import row_scales
-from sharktank_like.ops.kernels.gpu.weights import Grouped, Stacked, is_readable, laid_out
+from sharktank_like.ops.kernels.gpu.weights import Matrices, Stacked, is_readable, laid_out
 from sharktank_like.ops.kernels.shared.channels import is_scaled_per_channel, round_up
-from sharktank_like.ops.kernels.shared.elements import narrow, nearest_code
+from sharktank_like.ops.kernels.shared.elements import nearest_code, to_stored
 from sharktank_like.ops.registry import Target
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
@@ -39,9 +39,8 @@ def product_form(
 ) -> str:
     weight = weights[0]
     if isinstance(weight, PrimitiveTensor):
-        return (
-            "matrix_float" if x.dtype in (weight.dtype, torch.float32) else "matrix_rounded_float"
-        )
+        is_exact = x.dtype in (weight.dtype, torch.float32)
+        return "matrix_float" if is_exact else "matrix_rounded_float"
     if not is_readable(weight):
         return "decoded_at_export"
     if not weight.dtype.is_floating_point:
@@ -89,7 +88,7 @@ def _left_operand(
     if quantizer is None and not is_padded and x.columns is None:
         return x
 
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
         last_row, last_column = code.size(x.count_rows()) - 1, x.width - 1
         if is_padded:
             value = code.at(x, row.at_most(last_row), column.at_most(last_column))
@@ -107,7 +106,7 @@ def _left_operand(
 def _multiply(
     left: Symbol,
     scales: Symbol | None,
-    matrix: Stacked | Grouped,
+    matrix: Matrices,
     biases: Symbol | None,
     x: Symbol,
     dtype: torch.dtype,
@@ -115,26 +114,28 @@ def _multiply(
     trace, count, in_fp8 = left.trace, matrix.channels.count, left.dtype in _FP8_ELEMENTS
     rows, operand = left.count_rows(), _FP8_ELEMENTS.get(left.dtype) or ELEMENT_TYPES[left.dtype]
     size = f"{'L' if isinstance(rows, Value) else rows}x{count}x{matrix.depth}"
-    code = Dispatch(trace, f"linear_{'fp8' if in_fp8 else operand}_{size}")  # `compile` reads this
+    code = GpuDispatch(
+        trace, f"linear_{'fp8' if in_fp8 else operand}_{size}"
+    )  # `compile` reads this
+
+    def decoded(channel: Value, column: Value) -> Value:
+        stored = to_stored(matrix.unscaled(code, channel, column), left.dtype)
+        return stored.view("bf16") if left.dtype == torch.bfloat16 else stored
+
     if isinstance(matrix, Stacked) and matrix.dtype == left.dtype:
         right = code.load(matrix.matrix, (count, matrix.depth), operand)
-    else:  # decoded in this dispatch, so that no wide copy is ever written to memory
-        right = code.map(
-            (count, matrix.depth),
-            lambda *at: as_operand(matrix.unscaled(code, *at), left.dtype),
-        )
+    else:  # in this dispatch, so that no wide copy is ever written to memory
+        right = code.map((count, matrix.depth), decoded)
     sums = code.multiply(code.load(left, (code.size(rows), matrix.depth), operand), right)
     channel_scales = matrix.scales(of_codes=in_fp8)
 
     def finish(row: Value, channel: Value) -> Value:
         value = code.read(sums, row, channel)
         if scales is not None:
-            value = value * (
-                code.item(scales, row) * (2 if left.dtype == torch.float8_e4m3fnuz else 1)
-            )
+            value *= code.item(scales, row) * (2 if left.dtype == torch.float8_e4m3fnuz else 1)
         if channel_scales is not None:
             value = value * code.item(channel_scales, channel)
-        return narrow(value if biases is None else value + code.item(biases, channel), dtype)
+        return to_stored(value if biases is None else value + code.item(biases, channel), dtype)
 
     is_padded = rows != x.count_rows()
     output = trace.new((rows, count) if is_padded else (*x.shape[:-1], count), dtype)
@@ -142,14 +143,10 @@ def _multiply(
     return _first_rows(output, x) if is_padded else output
 
 
-def as_operand(value: Value, dtype: torch.dtype) -> Value:
-    stored = narrow(value, dtype)
-    return stored.view("bf16") if dtype == torch.bfloat16 else stored
-
-
 def _first_rows(padded: Symbol, like: Symbol) -> Symbol:
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
-        return code.at(padded, row + 0, column)
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
+        # At the loop's own counter, linalg would want as many rows in both tensors.
+        return code.at(padded, Value(code, row.name, "index"), column)
 
     return compute(padded.trace, "unpad", (*like.shape[:-1], padded.width), padded.dtype, element)
 
@@ -162,12 +159,11 @@ def lookup(
     (matrix,) = laid_out(trace, [table], dtype)
     scales = matrix.scales(of_codes=False)
 
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
         wanted = code.item(tokens, row) - first_token
         token = wanted.at_least(0).at_most(table.shape[0] - 1)
         value = matrix.unscaled(code, token, column)
-        return token.equals(wanted).select(
-            value if scales is None else value * code.item(scales, token), 0
-        )
+        value = value if scales is None else value * code.item(scales, token)
+        return token.equals(wanted).select(value, 0)
 
     return compute(trace, "embedding", (*tokens.shape, table.shape[1]), dtype, element)

@@ -1,27 +1,36 @@
-"""Finding a token's position and its place in the cache."""
+"""Finding a token's position and its place in the cache, and reading and writing there."""
 
 from dataclasses import dataclass
 
+import torch
+
+from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
-from sharktank_like.ops.emit.tracing import Symbol
-from sharktank_like.ops.kernels.gpu.dispatch import Dispatch
-from sharktank_like.ops.paging import KEYS, Batch, LayerCache
+from sharktank_like.ops.emit.tracing import Symbol, Trace
+from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, Tensor, compute
+from sharktank_like.ops.kernels.shared.attention import to_cache
+from sharktank_like.ops.kernels.shared.elements import (
+    SHRINKAGE,
+    from_stored,
+    stored_type,
+)
+from sharktank_like.ops.paging import KEYS, VALUES, Batch, LayerCache
 
 
 @dataclass(frozen=True)
 class Token:
-    code: Dispatch
+    code: GpuDispatch
     batch: Batch
     sequence: Value
     position: Value
 
     @classmethod
-    def new(cls, code: Dispatch, batch: Batch, sequence: Value, number: Size) -> "Token":
+    def new(cls, code: GpuDispatch, batch: Batch, sequence: Value, number: Size) -> "Token":
         """One of a sequence's new tokens."""
         return cls(code, batch, sequence, code.item(batch.start_positions, sequence) + number)
 
     @classmethod
-    def of_row(cls, code: Dispatch, batch: Batch, x: Symbol, row: Value) -> "Token":
+    def of_row(cls, code: GpuDispatch, batch: Batch, x: Symbol, row: Value) -> "Token":
         """`x` is [N, L, ..., width]."""
         token, length = row // code.size(x.trace.product(*x.shape[2:-1])), code.size(x.shape[1])
         return cls.new(code, batch, token // length, token % length)
@@ -45,3 +54,57 @@ class Token:
         inside = channel * shape.stride + slot if part == KEYS else slot * shape.head_dim + channel
         heads = self.code.size(cache.layer, tokens=False) * 2 + part
         return (head + heads * shape.kv_head_count) * shape.head_elements + inside
+
+
+@ops.cache_write.kernel("gpu")
+def cache_write(trace: Trace, k: Symbol, v: Symbol, cache: LayerCache, batch: Batch) -> None:
+    """Works out every element's code and place, and then scatters them in place."""
+    width, dim = k.width, cache.geometry.head_dim
+    count = trace.product(*k.shape[:-1], 2 * width)
+
+    def stored(code: GpuDispatch, row: Value, column: Value) -> Value:
+        channel = column % width
+        key, value = (
+            to_cache(code, code.at(x, row, channel), cache, part, channel // dim)
+            for part, x in ((KEYS, k), (VALUES, v))
+        )
+        return (column < width).select(key, value)
+
+    def place(code: GpuDispatch, element: Value, axis: Value) -> Value:
+        token, column = Token.of_row(code, batch, k, element // (2 * width)), element % (2 * width)
+        head, channel = column % width // dim, column % dim
+        key, value = (token.offset(cache, part, head, channel) for part in (KEYS, VALUES))
+        return axis.equals(0).select(token.page(cache), (column < width).select(key, value))
+
+    updates = compute(trace, "cache_codes", (*k.shape[:-1], 2 * width), cache.pages.dtype, stored)
+    places = compute(trace, "cache_places", (count, 2), torch.int32, place)
+
+    code, element = GpuDispatch(trace, "cache_write"), stored_type(cache.pages.dtype)
+    shape = code.matrix_shape(updates)
+    new, at = code.load(updates, shape, element), code.load(places, (*shape, 2), "i32")
+    pages = _pages(code, cache, update=True)
+    result = Tensor(code.new_name(), pages.shape, element)
+    operands = f"ins({new.name}, {at.name} : {new.type}, {at.type})"
+    code.lines += [  # only padding's places repeat, and they are in page 0, where any write may win
+        f"{result.name} = iree_linalg_ext.scatter dimension_map = [0, 1] unique_indices(true)",
+        f"    {operands} outs({pages.name} : {pages.type}) {{",
+        f"^body(%new: {element}, %old: {element}):",
+        f"  iree_linalg_ext.yield %new : {element}",
+        f"}} -> {pages.type}",
+    ]
+    code.store(result, cache.pages, update=True)
+
+
+def cached(
+    code: GpuDispatch, cache: LayerCache, token: Token, part: int, head: Value, channel: Value
+) -> Value:
+    """A float or a code; `cache_scale` completes it. Slots past the end, NaN or not, give 0."""
+    pages, dtype = _pages(code, cache), cache.pages.dtype
+    raw = code.read(pages, token.page(cache), token.offset(cache, part, head, channel))
+    value = from_stored(raw, dtype) * SHRINKAGE.get(dtype, 1)
+    return token.is_live.select(value, 0)
+
+
+def _pages(code: GpuDispatch, cache: LayerCache, *, update: bool = False) -> Tensor:
+    shape = (code.size(cache.pages.shape[0], tokens=False), cache.pages.width)
+    return code.load(cache.pages, shape, stored_type(cache.pages.dtype), update=update)

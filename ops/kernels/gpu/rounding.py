@@ -5,7 +5,7 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.kernels.gpu.dispatch import Dispatch, compute, reduce_rows
+from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute, reduce_rows
 from sharktank_like.ops.kernels.gpu.paging import Token
 from sharktank_like.ops.kernels.shared.elements import nearest_code
 from sharktank_like.ops.kernels.shared.formulas import dynamic_scale
@@ -15,7 +15,7 @@ from sharktank_like.types.quantizers import DynamicScaledQuantizer, Quantizer
 
 @ops.token_amax.kernel("gpu")
 def token_amax(trace: Trace, x: Symbol) -> Symbol:
-    def magnitude(code: Dispatch, row: Value, column: Value) -> Value:
+    def magnitude(code: GpuDispatch, row: Value, column: Value) -> Value:
         return code.at(x, row, column).math("absf")
 
     return reduce_rows(trace, "token_amax", x.shape[:-1], x.width, "max", magnitude)
@@ -25,11 +25,9 @@ def token_amax(trace: Trace, x: Symbol) -> Symbol:
 def amax(trace: Trace, x: Symbol, batch: Batch | None) -> Symbol:
     per_token = trace.apply(ops.token_amax, x)
 
-    def if_live(code: Dispatch, _: Value, row: Value) -> Value:
+    def if_live(code: GpuDispatch, _: Value, row: Value) -> Value:
         value = code.item(per_token, row)
-        return (
-            value if batch is None else Token.of_row(code, batch, x, row).is_live.select(value, 0)
-        )
+        return Token.of_row(code, batch, x, row).is_live.select(value, 0) if batch else value
 
     return reduce_rows(trace, "amax", (), x.count_rows(), "max", if_live)
 
@@ -38,7 +36,7 @@ def amax(trace: Trace, x: Symbol, batch: Batch | None) -> Symbol:
 def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None) -> Symbol:
     scales = row_scales(trace, x, quantizer, amax, x.count_rows())
 
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
         scale = code.item(scales, row)
         return nearest_code(code.at(x, row, column) / scale, quantizer.dtype) * scale
 
@@ -52,14 +50,12 @@ def row_scales(
     if not isinstance(quantizer, DynamicScaledQuantizer):
         source = trace.scale_parameter(quantizer)
     else:
-        source = amax or trace.apply(ops.token_amax if quantizer.per == "token" else ops.amax, x)
+        source = amax or trace.apply(ops.token_amax, x)
 
-    def element(code: Dispatch, row: Value, _: Value) -> Value:
+    def element(code: GpuDispatch, row: Value, _: Value) -> Value:
         value = code.item(source, row.at_most(code.size(source.count_rows()) - 1))
-        return (
-            dynamic_scale(value, quantizer)
-            if isinstance(quantizer, DynamicScaledQuantizer)
-            else value
-        )
+        if isinstance(quantizer, DynamicScaledQuantizer):
+            return dynamic_scale(value, quantizer)
+        return value
 
     return compute(trace, "scales", (rows, 1), torch.float32, element)

@@ -8,7 +8,7 @@ from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Operand, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.experts import Weighting
-from sharktank_like.ops.kernels.gpu.dispatch import Dispatch, compute, reduce_rows
+from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute, reduce_rows
 from sharktank_like.ops.kernels.shared.formulas import LOWEST, sigmoid
 
 
@@ -16,20 +16,18 @@ from sharktank_like.ops.kernels.shared.formulas import LOWEST, sigmoid
 def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
     """In k rounds of parallel reductions. A row of `found` holds value, index, value, index..."""
     rows = x.shape[:-1]
-    found = compute(
-        trace,
-        "top_k_start",
-        (*rows, 2 * k + 2),
-        torch.float32,
-        lambda code, _, column: (column % 2).equals(0).select(code.constant(math.inf, "f32"), -1),
-    )
+
+    def start(code: GpuDispatch, row: Value, column: Value) -> Value:
+        return (column % 2).equals(0).select(code.constant(math.inf, "f32"), -1)
+
+    found = compute(trace, "top_k_start", (*rows, 2 * k + 2), torch.float32, start)
     for number in range(k):
         found = _next_best(trace, x, found, trace.index(2 * number))
 
-    def value(code: Dispatch, row: Value, place: Value) -> Value:
+    def value(code: GpuDispatch, row: Value, place: Value) -> Value:
         return code.at(found, row, place * 2 + 2)
 
-    def index(code: Dispatch, row: Value, place: Value) -> Value:
+    def index(code: GpuDispatch, row: Value, place: Value) -> Value:
         return code.at(found, row, place * 2 + 3).at_most(x.width - 1)
 
     return (
@@ -39,21 +37,18 @@ def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
 
 
 def _next_best(trace: Trace, x: Symbol, found: Symbol, latest: Value) -> Symbol:
-    def candidate(code: Dispatch, row: Value, column: Value) -> Value:
+    def candidate(code: GpuDispatch, row: Value, column: Value) -> Value:
         place = code.size(latest, tokens=False)
-        own, value, index = (
-            code.at(x, row, column),
-            code.at(found, row, place),
-            code.at(found, row, place + 1),
-        )
+        own = code.at(x, row, column)
+        value, index = code.at(found, row, place), code.at(found, row, place + 1)
         comes_later = (own < value) | (own.equals(value) & (column.to("i32").to("f32") > index))
         return own.equals(own).select(comes_later.select(own, LOWEST), own)  # NaN must show
 
-    def earliness(code: Dispatch, row: Value, column: Value) -> Value:
+    def earliness(code: GpuDispatch, row: Value, column: Value) -> Value:
         is_best = candidate(code, row, column).equals(code.item(best, row))
         return is_best.select(column.to("i32").to("f32") * -1, LOWEST)
 
-    def record(code: Dispatch, row: Value, column: Value) -> Value:
+    def record(code: GpuDispatch, row: Value, column: Value) -> Value:
         place = column - code.size(latest, tokens=False)
         kept = place.equals(3).select(code.item(first, row) * -1, code.at(found, row, column))
         return place.equals(2).select(code.item(best, row), kept)
@@ -68,15 +63,15 @@ def route(trace: Trace, logits: Symbol, k: int, weighting: Weighting) -> tuple[S
     chosen, experts = trace.apply(ops.top_k, logits, k)
     rivals = logits if weighting == "softmax_of_all" else chosen
 
-    def exponential(code: Dispatch, x: Symbol, row: Value, column: Value) -> Value:
+    def exponential(code: GpuDispatch, x: Symbol, row: Value, column: Value) -> Value:
         return (code.at(x, row, column) - code.at(chosen, row, 0)).math("exp")
 
-    def weight(code: Dispatch, row: Value, column: Value) -> Value:
+    def weight(code: GpuDispatch, row: Value, column: Value) -> Value:
         if total is None:
             return sigmoid(code.at(chosen, row, column))
         return exponential(code, chosen, row, column) / code.item(total, row)
 
-    def term(code: Dispatch, row: Value, column: Value) -> Value:
+    def term(code: GpuDispatch, row: Value, column: Value) -> Value:
         return exponential(code, rivals, row, column)
 
     total = None
@@ -87,7 +82,7 @@ def route(trace: Trace, logits: Symbol, k: int, weighting: Weighting) -> tuple[S
 
 @ops.spread.kernel("gpu")
 def spread(trace: Trace, x: Symbol, k: int, weights: Symbol | None) -> Symbol:
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
         return code.at(x, row // k, column) * _weight(code, weights, row)
 
     return compute(trace, "spread", (*x.shape[:-1], k, x.width), x.dtype, element)
@@ -98,7 +93,7 @@ def mix(trace: Trace, x: Symbol, weights: Symbol | None) -> Symbol:
     k = x.shape[-2]
     assert isinstance(k, int)
 
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
         choices = [row * k + choice for choice in range(k)]
         first, *rest = (code.at(x, at, column) * _weight(code, weights, at) for at in choices)
         return sum(rest, first)
@@ -106,5 +101,5 @@ def mix(trace: Trace, x: Symbol, weights: Symbol | None) -> Symbol:
     return compute(trace, "mix", (*x.shape[:-2], x.width), x.dtype, element)
 
 
-def _weight(code: Dispatch, weights: Symbol | None, choice: Value) -> Operand:
+def _weight(code: GpuDispatch, weights: Symbol | None, choice: Value) -> Operand:
     return 1 if weights is None else code.item(weights, choice)

@@ -1,6 +1,6 @@
 """Products with no matrix instructions: each output is one thread's sum."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.kernels.gpu.dispatch import Dispatch, compute, reduce_rows
-from sharktank_like.ops.kernels.gpu.weights import Grouped, Stacked, is_readable, laid_out
+from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute, reduce_rows
+from sharktank_like.ops.kernels.gpu.weights import Matrices, is_readable, laid_out
+from sharktank_like.ops.kernels.shared.channels import for_experts
 from sharktank_like.ops.registry import Target
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
@@ -35,51 +36,34 @@ def row_sums(
     quantizer: Quantizer | None,
     amax: Symbol | None,
     dtype: torch.dtype | None,
+    experts: Symbol | None = None,
 ) -> list[Symbol]:
     inputs = x if quantizer is None else trace.apply(ops.quantize, x, quantizer, amax)
     results: list[Symbol] = []
     for matrix in laid_out(trace, weights, x.dtype):
         own_biases = matrix.channels.biases(trace, biases[len(results) :])
-        results += _multiply(inputs, matrix, own_biases, dtype or x.dtype, lambda code, row: 0)
+        results += _multiply(inputs, matrix, own_biases, dtype or x.dtype, experts)
     return results
 
 
-@ops.expert_linear.kernel("gpu", drawback=_EXPERTS)
-def expert_row_sums(
-    trace: Trace,
-    x: Symbol,
-    experts: Symbol,
-    weights: Sequence[InferenceTensor],
-    quantizer: Quantizer | None,
-    amax: Symbol | None,
-    dtype: torch.dtype | None,
-) -> list[Symbol]:
-    def expert_of(code: Dispatch, row: Value) -> Value:
-        return code.item(experts, row).at_least(0).at_most(weights[0].shape[0] - 1)
-
-    inputs = x if quantizer is None else trace.apply(ops.quantize, x, quantizer, amax)
-    return [
-        part
-        for matrix in laid_out(trace, weights, x.dtype)
-        for part in _multiply(inputs, matrix, None, dtype or x.dtype, expert_of)
-    ]
+ops.expert_linear.kernel("gpu", "expert_row_sums", drawback=_EXPERTS)(for_experts(row_sums))
 
 
 def _multiply(
-    x: Symbol,
-    matrix: Stacked | Grouped,
-    biases: Symbol | None,
-    dtype: torch.dtype,
-    expert_of: Callable[[Dispatch, Value], Size],
+    x: Symbol, matrix: Matrices, biases: Symbol | None, dtype: torch.dtype, experts: Symbol | None
 ) -> list[Symbol]:
     count, scales = matrix.channels.count, matrix.scales(of_codes=False)
 
-    def term(code: Dispatch, place: Value, column: Value) -> Value:
+    def expert_of(code: GpuDispatch, row: Value) -> Size:
+        last = matrix.weights[0].shape[0] - 1
+        return code.item(experts, row).at_least(0).at_most(last) if experts else 0
+
+    def term(code: GpuDispatch, place: Value, column: Value) -> Value:
         row, channel = place // count, place % count
         weight = matrix.unscaled(code, channel, column, expert_of(code, row))
         return code.at(x, row, column) * weight
 
-    def finish(code: Dispatch, row: Value, channel: Value) -> Value:
+    def finish(code: GpuDispatch, row: Value, channel: Value) -> Value:
         value = code.item(sums, row * count + channel)
         if scales is not None:
             value = value * code.at(scales, expert_of(code, row), channel)

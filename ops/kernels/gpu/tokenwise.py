@@ -7,57 +7,28 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Operand, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.kernels.gpu.dispatch import Dispatch, compute, reduce_rows
+from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute, reduce_rows
 from sharktank_like.ops.kernels.gpu.paging import Token
-from sharktank_like.ops.kernels.shared.formulas import ACTIVATIONS, cos_and_sin
+from sharktank_like.ops.kernels.shared.elementwise import register_elementwise
+from sharktank_like.ops.kernels.shared.formulas import cos_and_sin
 from sharktank_like.ops.paging import Batch
-from sharktank_like.ops.tokenwise import Activation
 from sharktank_like.types.tensors import InferenceTensor
 
 
-def _elementwise(
-    name: str, function: Callable[..., Value], dtype: torch.dtype, *xs: Symbol
-) -> Symbol:
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
-        return function(*(code.at(x, row, column) for x in xs))
+def elementwise(name: str, apply: Callable[..., Value], dtype: torch.dtype, *xs: Symbol) -> Symbol:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
+        values = (code.at(x, row, column) if x.shape[:-1] else code.item(x, column) for x in xs)
+        return apply(*values)
 
     return compute(xs[0].trace, name, xs[0].shape, dtype, element)
 
 
-@ops.convert.kernel("gpu")
-def convert(trace: Trace, x: Symbol, dtype: torch.dtype) -> Symbol:
-    return x if x.dtype == dtype else _elementwise("convert", lambda v: v, dtype, x)
-
-
-@ops.add.kernel("gpu")
-def add(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
-    return _elementwise("add", lambda a, b: a + b, x.dtype, x, y)
-
-
-@ops.maximum.kernel("gpu")
-def maximum(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
-    return _elementwise("maximum", Value.at_least, x.dtype, x, y)
-
-
-@ops.activate.kernel("gpu")
-def activate(trace: Trace, x: Symbol, up: Symbol | None, activation: Activation) -> Symbol:
-    function = ACTIVATIONS[activation]
-    if up is None:
-        return _elementwise(activation, function, x.dtype, x)
-    return _elementwise(activation, lambda a, b: function(a) * b, x.dtype, x, up)
-
-
-@ops.scale_channels.kernel("gpu")
-def scale_channels(trace: Trace, x: Symbol, factors: InferenceTensor) -> Symbol:
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
-        return code.at(x, row, column) * code.item(trace.f32_parameter(factors), column)
-
-    return compute(trace, "scale", x.shape, x.dtype, element)
+register_elementwise("gpu", elementwise)
 
 
 @ops.concatenate.kernel("gpu")
 def concatenate(trace: Trace, x: Symbol, others: list[Symbol]) -> Symbol:
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
         value, start = code.at(x, row, column.at_most(x.width - 1)), x.width
         for part in others:
             inside = (column - start).at_least(0).at_most(part.width - 1)
@@ -80,28 +51,29 @@ def norm(
 ) -> Symbol:
     (size,) = weight.shape
     count = x.width // size
-    runs = (*x.shape[:-1], count)
+    groups = (*x.shape[:-1], count)
 
-    def in_run(code: Dispatch, run: Value, index: Value) -> Value:
+    def in_group(code: GpuDispatch, group: Value, index: Value) -> Value:
         if count == 1:
-            return code.at(x, run, index)
-        return code.at(x, run // count, run % count * size + index)
+            return code.at(x, group, index)
+        return code.at(x, group // count, group % count * size + index)
 
-    sums = reduce_rows(trace, "norm_sum", runs, size, "sum", in_run) if centred else None
+    sums = reduce_rows(trace, "norm_sum", groups, size, "sum", in_group) if centred else None
 
-    def centre(code: Dispatch, value: Value, run: Value) -> Value:
-        return value if sums is None else value - code.item(sums, run) / size
+    def centre(code: GpuDispatch, value: Value, group: Value) -> Value:
+        return value if sums is None else value - code.item(sums, group) / size
 
-    def square(code: Dispatch, run: Value, index: Value) -> Value:
-        value = centre(code, in_run(code, run, index), run)
+    def square(code: GpuDispatch, group: Value, index: Value) -> Value:
+        value = centre(code, in_group(code, group, index), group)
         return value * value
 
-    squares = reduce_rows(trace, "norm_squares", runs, size, "sum", square)
+    squares = reduce_rows(trace, "norm_squares", groups, size, "sum", square)
 
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
-        run, index = (row, column) if count == 1 else (row * count + column // size, column % size)
-        value = centre(code, code.at(x, row, column), run)
-        value = value / (code.item(squares, run) / size + epsilon).math("sqrt")
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
+        group = row if count == 1 else row * count + column // size
+        index = column if count == 1 else column % size
+        value = centre(code, code.at(x, row, column), group)
+        value = value / (code.item(squares, group) / size + epsilon).math("sqrt")
         value = value * code.item(trace.f32_parameter(weight), index)
         return value if bias is None else value + code.item(trace.f32_parameter(bias), index)
 
@@ -110,7 +82,7 @@ def norm(
 
 @ops.last_token.kernel("gpu")
 def last_token(trace: Trace, x: Symbol, batch: Batch) -> Symbol:
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
         length = code.size(x.shape[1])
         count = code.item(batch.seq_lens, row) - code.item(batch.start_positions, row)
         return code.at(x, row * length + (count - 1).at_least(0).at_most(length - 1), column)
@@ -122,7 +94,7 @@ def last_token(trace: Trace, x: Symbol, batch: Batch) -> Symbol:
 
 @ops.positions.kernel("gpu")
 def positions(trace: Trace, tokens: Symbol, batch: Batch) -> Symbol:
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
         return Token.new(code, batch, row, column).position
 
     return compute(trace, "positions", tokens.shape, torch.int64, element)
@@ -137,14 +109,14 @@ def rotary(
     head_dim: int,
     magnitude: Operand,
 ) -> Symbol:
-    half, speeds = len(frequencies), trace.table("frequencies", frequencies)
+    half, table = len(frequencies), trace.table("frequencies", frequencies)
 
-    def element(code: Dispatch, row: Value, column: Value) -> Value:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
         channel, own = column % head_dim, code.at(x, row, column)
         position = Token.of_row(code, batch, x, row).position.to("i32").to("f32")
-        cos, sin = cos_and_sin(position * code.item(speeds, channel % half))
+        cos, sin = cos_and_sin(position * code.item(table, channel % half))
         partner = code.at(x, row, (channel < half).select(column + half, column - half))
-        turned = own * cos + (channel < half).select(partner * -1, partner) * sin
-        return (channel < 2 * half).select(turned * magnitude, own)
+        rotated = own * cos + (channel < half).select(partner * -1, partner) * sin
+        return (channel < 2 * half).select(rotated * magnitude, own)
 
     return compute(trace, "rotary", x.shape, x.dtype, element)

@@ -7,7 +7,7 @@ import torch
 
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.kernels.gpu.dispatch import Dispatch
+from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch
 from sharktank_like.ops.kernels.shared.channels import (
     Channels,
     is_scaled_per_channel,
@@ -33,9 +33,8 @@ def is_grouped(weight: InferenceTensor) -> bool:
 
 
 def is_readable(weight: InferenceTensor) -> bool:
-    return (
-        isinstance(weight, PrimitiveTensor) or is_scaled_per_channel(weight) or is_grouped(weight)
-    )
+    layout = getattr(weight, "layout", None)
+    return isinstance(weight, PrimitiveTensor) or isinstance(layout, ScaledLayout | GroupedLayout)
 
 
 class Stacked:
@@ -63,7 +62,7 @@ class Stacked:
         shrunk = 1 if of_codes else SHRINKAGE.get(self.dtype, 1)
         return self.channels.scales(self.trace, self.weights, halved * shrunk)
 
-    def unscaled(self, code: Dispatch, channel: Value, column: Value, expert: Size = 0) -> Value:
+    def unscaled(self, code: GpuDispatch, channel: Value, column: Value, expert: Size = 0) -> Value:
         row = channel if isinstance(expert, int) else expert * self.channels.count + channel
         return code.at(self.matrix, row, column)
 
@@ -94,14 +93,14 @@ class Grouped:
     """Any scaled or grouped layout: the planes just as the dataset has them."""
 
     def __init__(self, trace: Trace, weight: PlanarQuantizedTensor) -> None:
-        self.weight, self.channels = weight, Channels.of([weight])
+        self.weight, self.weights, self.channels = weight, [weight], Channels.of([weight])
         self.depth = round_up(weight.shape[-1], DEPTH_MULTIPLE)
         self.planes = {key: self._parameter(trace, key) for key in weight.planes}
 
     def scales(self, *, of_codes: bool) -> None:
         return None
 
-    def unscaled(self, code: Dispatch, channel: Value, column: Value, expert: Size = 0) -> Value:
+    def unscaled(self, code: GpuDispatch, channel: Value, column: Value, expert: Size = 0) -> Value:
         """The whole value, as nothing is left for `scales`. Padding repeats the edge."""
         layout, (rows, columns) = self.weight.layout, self.weight.shape[-2:]
         channel = channel.at_most(rows - 1) if rows < self.channels.count else channel
@@ -119,7 +118,7 @@ class Grouped:
         return trace.parameter(key, lambda weight: weight.planes[key], self.weight)
 
     def _plane(
-        self, code: Dispatch, key: str, expert: Size, channel: Value, column: Value
+        self, code: GpuDispatch, key: str, expert: Size, channel: Value, column: Value
     ) -> Value:
         spec, plane = self.weight.layout.planes()[key], self.planes[key]
         row, place = (
@@ -144,8 +143,11 @@ class Grouped:
         return ((window >> (first_bit % 8).to("i32")) & (2**spec.bits - 1)).to("f32")
 
 
+Matrices = Stacked | Grouped
+
+
 def laid_out(
     trace: Trace, weights: Sequence[InferenceTensor], floats: torch.dtype
-) -> list[Stacked | Grouped]:
+) -> list[Matrices]:
     grouped = [w for w in weights if isinstance(w, PlanarQuantizedTensor) and is_grouped(w)]
     return [Grouped(trace, weight) for weight in grouped] or [Stacked(trace, weights, floats)]

@@ -1,8 +1,9 @@
 """Stacking the matrices that share an input, and the vectors that go with their channels."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -94,3 +95,12 @@ def is_scaled_per_channel(weight: InferenceTensor) -> bool:
         and layout.block[-1] == WHOLE
         and weight.dtype in CODE_TYPES
     )
+
+
+def for_experts(product: Callable[..., list[Symbol]]) -> Callable[..., list[Symbol]]:
+    """A kernel for `expert_linear`, from one for `fused_linear` that also takes `experts`."""
+
+    def emit(trace: Trace, x: Symbol, experts: Symbol, weights: Any, *rest: Any) -> list[Symbol]:
+        return product(trace, x, weights, [None] * len(weights), *rest, experts)
+
+    return emit

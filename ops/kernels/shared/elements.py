@@ -10,7 +10,7 @@ from sharktank_like.ops.emit.tracing import ELEMENT_TYPES
 from sharktank_like.types.dtypes import largest_code
 
 SHRINKAGE = {torch.float8_e4m3fn: 256.0, torch.float8_e4m3fnuz: 128.0}
-"""`widen` gives these types' values divided by this. Callers fold it into a scale, at no cost."""
+"""`from_stored` gives these types' values divided by this. Callers fold it into a scale."""
 
 _MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e4m3fnuz: 3, torch.float8_e5m2: 2}
 _F32_EXPONENT_MASK = 0x7F800000
@@ -20,7 +20,7 @@ def stored_type(dtype: torch.dtype) -> str:
     return "i16" if dtype == torch.bfloat16 else ELEMENT_TYPES[dtype]
 
 
-def widen(raw: Value, dtype: torch.dtype) -> Value:
+def from_stored(raw: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.int64:
         return raw.to("index")
     if dtype == torch.bfloat16:
@@ -34,7 +34,7 @@ def widen(raw: Value, dtype: torch.dtype) -> Value:
     return (raw.to("i32", signed=False) if dtype == torch.uint8 else raw).to("f32")
 
 
-def narrow(value: Value, dtype: torch.dtype) -> Value:
+def to_stored(value: Value, dtype: torch.dtype) -> Value:
     """For an 8-bit type, `value` must be that of a code already; see `nearest_code`."""
     if dtype == torch.bfloat16:
         bits = value.view("i32")

@@ -7,25 +7,13 @@ from typing import Any
 import torch
 
 from sharktank_like import ops
+from sharktank_like.bundle.manifest import TOKENS_PER_CALL
 from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.triton.chips import Tiles
-from sharktank_like.ops.kernels.triton.launch import (
-    begin,
-    chip_of,
-    count_tiles,
-    is_same,
-    launch,
-    open_plan,
-    strided,
-)
+from sharktank_like.ops.kernels.triton.launch import chip_of, count_tiles, launch, lengths, strided
 from sharktank_like.ops.kernels.triton.programs import attention
-from sharktank_like.ops.kernels.triton.tiles import (
-    TYPICAL_TOKENS,
-    attention_tiles,
-    key_splits,
-    power_of_two,
-)
+from sharktank_like.ops.kernels.triton.tiles import attention_tiles, key_splits, power_of_two
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.types.dtypes import dtype_name
 
@@ -33,7 +21,7 @@ _ELEMENTS_PER_ROTARY = 2048
 
 
 @dataclass
-class _Rotary:
+class _OpenRotary:
     """An open launch: the queries, which the keys may join, and then the write to the cache."""
 
     like: Symbol
@@ -47,13 +35,8 @@ class _Rotary:
         trace, rows = x.trace, x.count_rows()
         tokens = _ELEMENTS_PER_ROTARY // power_of_two(self.head_dim)
         tiles = Tiles(min(tokens, 32, power_of_two(x.fixed_rows or tokens)), 1, 1)
-        arguments |= {
-            "start_positions": self.batch.start_positions,
-            "rows": rows,
-            "length": x.shape[1],
-            "DIM": self.head_dim,
-            "BLOCK_M": tiles.m,
-        }
+        arguments |= {"start_positions": self.batch.start_positions, "DIM": self.head_dim}
+        arguments |= {"rows": rows, "length": x.shape[1]}
         if self.rotation is not None:
             frequencies, magnitude = self.rotation
             table = trace.table("frequencies", frequencies)
@@ -82,31 +65,34 @@ def rotary(
     magnitude: float,
 ) -> Symbol:
     y, heads = trace.new(x.shape, x.dtype), x.width // head_dim
-    own, plan = (batch, head_dim, (frequencies, magnitude), x.shape[:-1]), open_plan(trace, _Rotary)
+    own, plan = (
+        (batch, head_dim, (frequencies, magnitude), x.shape[:-1]),
+        trace.joinable(_OpenRotary),
+    )
     is_alike = plan and (plan.batch, plan.head_dim, plan.rotation, plan.like.shape[:-1]) == own
     if plan and is_alike and "k" not in plan.arguments and not _reads_queries(plan, x):
         plan.arguments |= strided("k", x) | {"rotated_k": y, "KV_HEADS": heads}
     else:
         arguments = strided("q", x) | {"rotated_q": y, "HEADS": heads}
-        begin(trace, _Rotary(x, batch, head_dim, (frequencies, magnitude), arguments))
+        trace.begin(_OpenRotary(x, batch, head_dim, (frequencies, magnitude), arguments))
     return y
 
 
 @ops.cache_write.kernel("triton")
 def cache_write(trace: Trace, k: Symbol, v: Symbol, cache: LayerCache, batch: Batch) -> None:
-    geometry, plan = cache.geometry, open_plan(trace, _Rotary)
-    has_keys = plan and is_same(plan.arguments.get("rotated_k"), k) and plan.batch == batch
+    geometry, plan = cache.geometry, trace.joinable(_OpenRotary)
+    has_keys = plan and plan.arguments.get("rotated_k") == k and plan.batch == batch
     if not plan or not has_keys or v.buffer is k.buffer or _reads_queries(plan, v):
-        plan = begin(trace, _Rotary(k, batch, geometry.head_dim, None))
+        plan = trace.begin(_OpenRotary(k, batch, geometry.head_dim, None))
         plan.arguments |= strided("k", k)
     plan.arguments |= strided("v", v) | _paging(cache, batch)
     if cache.quantizers:
-        is_fnuz = cache.pages.dtype != cache.quantizers[0].dtype
-        plan.arguments |= {"CODES": dtype_name(cache.quantizers[0].dtype), "AS_FNUZ": is_fnuz}
+        codes = dtype_name(cache.quantizers[0].dtype)
+        plan.arguments |= {"CODES": codes, "AS_FNUZ": cache.is_halved}
     trace.flush()
 
 
-def _reads_queries(plan: _Rotary, x: Symbol) -> bool:
+def _reads_queries(plan: _OpenRotary, x: Symbol) -> bool:
     """A launch cannot read what it writes."""
     return x.buffer is plan.arguments["rotated_q"].buffer
 
@@ -127,7 +113,7 @@ def flash_attention(
     dim, kv_heads = cache.geometry.head_dim, cache.geometry.kv_head_count
     group = q.width // dim // kv_heads
     operands = q.dtype if cache.quantizers or stored == q.dtype else torch.float32
-    rows = group * (length if isinstance(length, int) else TYPICAL_TOKENS)
+    rows = group * (length if isinstance(length, int) else TOKENS_PER_CALL)
     tiles = attention_tiles(chip, rows, dim, operands.itemsize)
     row_tiles = count_tiles(trace.product(group, length), tiles.m)
     splits = 1
@@ -139,15 +125,12 @@ def flash_attention(
     if splits > 1:
         parts = trace.new((count, heads, splits, dim), torch.float32)
         results = {"y": parts, "log_totals": trace.new((count, heads, splits), torch.float32)}
-    is_halved = cache.quantizers and stored != cache.quantizers[0].dtype
     arguments = {
-        "start_positions": batch.start_positions,
         "slopes": slopes and trace.table("slopes", slopes),
-        "length": length,
         "GROUP": group,
         "DIM": dim,
         "CODES": dtype_name(stored),
-        "CODE_FACTOR": 2 if is_halved else 1,
+        "CODE_FACTOR": 2 if cache.is_halved else 1,
         "IN_F32": operands == torch.float32,
         "SCALE": scale,
         "WINDOW": window,
@@ -155,11 +138,8 @@ def flash_attention(
         "STRENGTH": temperature and temperature.strength,
         "PERIOD": temperature and temperature.period,
         "SPLITS": splits,
-        "BLOCK_M": tiles.m,
-        "BLOCK_N": tiles.n,
-        "BLOCK_D": tiles.k,
     }
-    arguments |= strided("q", q) | _paging(cache, batch) | results
+    arguments |= strided("q", q) | lengths(batch, q) | _paging(cache, batch) | results
     grid = [trace.product(row_tiles, splits), kv_heads, count]
     launch(
         trace, "attention", attention.attention_kernel, grid, tiles, arguments, outputs=[*results]
@@ -168,7 +148,7 @@ def flash_attention(
         merging: dict[str, Any] = {"parts": parts, "log_totals": results["log_totals"], "y": y}
         merging |= {"SPLITS": splits, "DIM": dim}
         grid, tiles = [trace.product(count, heads)], Tiles(1, 1, 1)
-        launch(trace, "merge_splits", attention.merge_kernel, grid, tiles, merging, outputs=["y"])
+        launch(trace, "merge_splits", attention.merge_kernel, grid, tiles, merging)
     return y
 
 

@@ -29,7 +29,7 @@ from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
 from sharktank_like.ops.emit.specialization import KernelSources, Pointer
-from sharktank_like.ops.kernels.triton.replay import Path, Recorder
+from sharktank_like.ops.kernels.triton.replay import Recorder, Recording
 
 _NARROW_FLOATS = {
     "bf16": ml_dtypes.bfloat16,
@@ -74,12 +74,12 @@ class Interpreter:
             arguments[pointer.name] = _pointer_to(pointer, address, size)
         function = _interpreted(self._functions[kernel.function].fn)
         handles = [value.handle for value in arguments.values() if isinstance(value, tl.tensor)]
-        program, paths = functools.partial(function, **arguments), list[Path]()
+        program, recordings = functools.partial(function, **arguments), list[Recording]()
         _BUILDER.set_grid_dim(*grid)
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # numpy, on NaN
             for index in itertools.product(*map(range, grid)):
                 _BUILDER.set_grid_idx(*index)
-                _RECORDER.run(program, handles, paths)
+                _RECORDER.run(program, handles, recordings)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -12,8 +12,7 @@ from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.specialization import Pointer, Role, Specialization
 from sharktank_like.ops.emit.tracing import Buffer, Symbol, Trace
 from sharktank_like.ops.kernels.triton.chips import CHIPS, Chip, Tiles
-
-Plan = TypeVar("Plan")
+from sharktank_like.ops.paging import Batch
 
 _TYPES = {
     torch.float32: "fp32",
@@ -38,28 +37,18 @@ def chip_of(trace: Trace) -> Chip:
     return CHIPS[trace.target.name]
 
 
-def open_plan(trace: Trace, kind: type[Plan]) -> Plan | None:
-    """The launch that the next op may join, if it is of this kind."""
-    return trace.open_dispatch if isinstance(trace.open_dispatch, kind) else None
-
-
-def begin(trace: Trace, plan: Plan) -> Plan:
-    """Leaves a launch open. Its `close` writes it."""
-    trace.flush()
-    trace.open_dispatch = plan
-    return plan
-
-
-def is_same(a: Symbol | None, b: Symbol | None) -> bool:
-    return a is not None and b is not None and (a.buffer, a.columns) == (b.buffer, b.columns)
-
-
 def strided(name: str, x: Symbol | None) -> dict[str, Any]:
     """The arguments for a tensor that may be some columns of a wider one."""
     if x is None:
         return {}
     start = x.columns.start if x.columns else 0
     return {name: x, f"{name.upper()}_STRIDE": x.buffer.shape[-1], f"{name.upper()}_START": start}
+
+
+def lengths(batch: Batch, x: Symbol) -> dict[str, Any]:
+    """The arguments that tell which rows of `x` are padding."""
+    starts, stops, _ = batch
+    return {"start_positions": starts, "seq_lens": stops, "length": x.shape[1]}
 
 
 def count_tiles(size: Size, tile: int) -> Size:
@@ -74,11 +63,11 @@ def launch(
     tiles: Tiles,
     arguments: Mapping[str, Any],
     *,
-    outputs: Sequence[str],
+    outputs: Sequence[str] = ("y",),
     updated: str | None = None,
     optional: str | None = None,
 ) -> None:
-    """`arguments` go by the program's names, and those left out are None.
+    """`arguments` go by the program's names, and those left out are None. Tiles give `BLOCK_*`.
 
     The `optional` output is stored only if something later turns out to read it.
     """
@@ -86,7 +75,8 @@ def launch(
     assert arguments.keys() <= set(program.arg_names), arguments.keys() - set(program.arg_names)
     roles: dict[str | None, Role] = dict.fromkeys(outputs, "output")
     roles |= {updated: "updated", optional: "optional"}
-    given = {**arguments, "keep": 0 if arguments.get(optional or "") else None}
+    blocks = {"BLOCK_M": tiles.m, "BLOCK_N": tiles.n, "BLOCK_K": tiles.k, "BLOCK_D": tiles.k}
+    given = {**blocks, **arguments, "keep": 0 if arguments.get(optional or "") else None}
     tensors: dict[str, tuple[Buffer, Role]] = {}
     scalars: dict[str, Size] = {}
     constants: dict[str, Any] = {}

@@ -8,27 +8,16 @@ from typing import Any
 import torch
 
 from sharktank_like import ops
+from sharktank_like.bundle.manifest import TOKENS_PER_CALL
 from sharktank_like.ops.emit.mlir import Size
 from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Symbol, Trace
 from sharktank_like.ops.kernels.gpu.linear import FORMS, product_form
-from sharktank_like.ops.kernels.shared.channels import is_scaled_per_channel
+from sharktank_like.ops.kernels.shared.channels import for_experts, is_scaled_per_channel
 from sharktank_like.ops.kernels.triton.chips import Tiles
-from sharktank_like.ops.kernels.triton.launch import (
-    begin,
-    chip_of,
-    count_tiles,
-    is_same,
-    launch,
-    strided,
-)
+from sharktank_like.ops.kernels.triton.launch import chip_of, count_tiles, launch, strided
 from sharktank_like.ops.kernels.triton.programs import product, routing
 from sharktank_like.ops.kernels.triton.rounding import rounded
-from sharktank_like.ops.kernels.triton.tiles import (
-    TYPICAL_TOKENS,
-    matrix_tiles,
-    row_tiles,
-    streaming_tiles,
-)
+from sharktank_like.ops.kernels.triton.tiles import matrix_tiles, row_tiles, streaming_tiles
 from sharktank_like.ops.kernels.triton.weights import Matrix, laid_out
 from sharktank_like.ops.registry import Target
 from sharktank_like.ops.tokenwise import Activation
@@ -45,7 +34,7 @@ _COLUMNS_PER_LOOKUP = 256
 
 
 @dataclass
-class Product:
+class OpenProduct:
     """An open launch, which an activation or a residual may join."""
 
     x: Symbol
@@ -63,16 +52,14 @@ class Product:
     def activate(self, x: Symbol, up: Symbol | None, activation: Activation) -> Symbol | None:
         """The result, if this launch can give it."""
         operands, spans = [x] if up is None else [x, up], self.matrix.channels.spans
-        if self.epilogue or len(operands) != len(spans):
-            return None
-        if not all(map(is_same, operands, self.parts)):
+        if self.epilogue or operands != self.parts:
             return None
         return self._finish({"ACTIVATION": activation, "UP_START": up and spans[1].start})
 
     def add(self, x: Symbol, y: Symbol) -> Symbol | None:
-        own, other = (x, y) if is_same(x, self.output) else (y, x)
+        own, other = (x, y) if x == self.output else (y, x)
         is_alike = other.columns is None and other.dtype == own.dtype
-        if self.epilogue or not is_same(own, self.output) or not is_alike or is_same(x, y):
+        if self.epilogue or own != self.output or not is_alike or x == y:
             return None
         return self._finish({"residual": other}) if len(self.parts) == 1 else None
 
@@ -95,9 +82,6 @@ class Product:
             "EXPERTS": self.stacks,
             "CHANNELS": channels,
             "UNIT": self.matrix.unit,
-            "BLOCK_M": tiles.m,
-            "BLOCK_N": tiles.n,
-            "BLOCK_K": tiles.k,
         }
         form = "gemv" if tiles.m == 1 else "linear"  # `compile` reads this name
         size = f"{x.fixed_rows or 'L'}x{channels}x{x.width}"
@@ -108,7 +92,6 @@ class Product:
             [row_tiles, count_tiles(lanes, tiles.n)],
             tiles,
             strided("x", x) | self.matrix.arguments | arguments,
-            outputs=["y"],
             optional="before",
         )
 
@@ -128,33 +111,9 @@ def matrix_product(
     quantizer: Quantizer | None,
     amax: Symbol | None,
     dtype: torch.dtype | None,
+    experts: Symbol | None = None,
 ) -> list[Symbol]:
-    return _multiply(x, None, weights, biases, quantizer, amax, dtype)
-
-
-@ops.expert_linear.kernel_forms("triton", _form, _FORMS)
-def grouped_product(
-    trace: Trace,
-    x: Symbol,
-    experts: Symbol,
-    weights: Sequence[InferenceTensor],
-    quantizer: Quantizer | None,
-    amax: Symbol | None,
-    dtype: torch.dtype | None,
-) -> list[Symbol]:
-    return _multiply(x, experts, weights, [None] * len(weights), quantizer, amax, dtype)
-
-
-def _multiply(
-    x: Symbol,
-    experts: Symbol | None,
-    weights: Sequence[InferenceTensor],
-    biases: Sequence[InferenceTensor | None],
-    quantizer: Quantizer | None,
-    amax: Symbol | None,
-    dtype: torch.dtype | None,
-) -> list[Symbol]:
-    trace, operand, stacks = x.trace, x, math.prod(weights[0].shape[:-2])
+    operand, stacks = x, math.prod(weights[0].shape[:-2])
     matrices = laid_out(trace, weights, x.dtype)
     arguments: dict[str, Any] = {}
     if quantizer is not None:
@@ -173,8 +132,11 @@ def _multiply(
         own = arguments | {"bias": matrix.channels.biases(trace, biases[len(results) :])}
         output = trace.new((*x.shape[:-1], width), dtype or x.dtype)
         tiles = _choose_tiles(operand, matrix, stacks, is_streamed)
-        results += begin(trace, Product(operand, matrix, stacks, tiles, own, output)).parts
+        results += trace.begin(OpenProduct(operand, matrix, stacks, tiles, own, output)).parts
     return results
+
+
+ops.expert_linear.kernel_forms("triton", _form, _FORMS)(for_experts(matrix_product))
 
 
 def _multiplies_codes(trace: Trace, weight: InferenceTensor, quantizer: Quantizer) -> bool:
@@ -185,7 +147,7 @@ def _multiplies_codes(trace: Trace, weight: InferenceTensor, quantizer: Quantize
 
 def _choose_tiles(x: Symbol, matrix: Matrix, stacks: int, is_streamed: bool) -> Tiles:
     chip, channels = chip_of(x.trace), matrix.channels.count
-    rows = math.prod(size if isinstance(size, int) else TYPICAL_TOKENS for size in x.shape[:-1])
+    rows = math.prod(size if isinstance(size, int) else TOKENS_PER_CALL for size in x.shape[:-1])
     if is_streamed:
         return streaming_tiles(chip, rows, channels, x.width, matrix.unit)
     is_decoded = matrix.dtype != x.dtype
@@ -200,17 +162,9 @@ def _sorted_rows(experts: Symbol, count: int) -> dict[str, Symbol]:
         rows: Size = trace.product(*experts.shape)
         order, starts = trace.new(experts.shape, torch.int32), trace.new((count + 1,), torch.int32)
         results = trace.memo[experts.buffer, count] = {"order": order, "starts": starts}
-        sizes = {"rows": rows, "EXPERTS": count, "BLOCK_M": _ROWS_PER_SORT_STEP}
-        arguments = {"experts": experts} | results | sizes
-        launch(
-            trace,
-            "sort",
-            routing.sort_kernel,
-            [count],
-            Tiles(1, 1, 1),
-            arguments,
-            outputs=[*results],
-        )
+        arguments = {"experts": experts, "rows": rows, "EXPERTS": count} | results
+        tiles = Tiles(_ROWS_PER_SORT_STEP, 1, 1)
+        launch(trace, "sort", routing.sort_kernel, [count], tiles, arguments, outputs=[*results])
     return trace.memo[experts.buffer, count]
 
 
@@ -221,20 +175,10 @@ def lookup(
     (matrix,) = laid_out(trace, [table], dtype)
     y = trace.new((*tokens.shape, table.shape[1]), dtype)
     width = matrix.arguments["DEPTH"]
-    rows, tiles = (
-        y.count_rows(),
-        row_tiles(chip_of(trace), y.fixed_rows, width, _COLUMNS_PER_LOOKUP),
-    )
-    arguments = {
-        "tokens": trace.compact(tokens),
-        "y": y,
-        "rows": rows,
-        "FIRST_TOKEN": first_token,
-        "TOKENS": table.shape[0],
-        "BLOCK_M": tiles.m,
-        "BLOCK_K": tiles.k,
-    }
+    rows = y.count_rows()
+    tiles = row_tiles(chip_of(trace), y.fixed_rows, width, _COLUMNS_PER_LOOKUP)
+    arguments = matrix.arguments | {"tokens": tokens, "y": y, "rows": rows}
+    arguments |= {"FIRST_TOKEN": first_token, "TOKENS": table.shape[0]}
     grid = [count_tiles(rows, tiles.m), count_tiles(width, tiles.k)]
-    arguments |= matrix.arguments
-    launch(trace, "embedding", product.embedding_kernel, grid, tiles, arguments, outputs=["y"])
+    launch(trace, "embedding", product.embedding_kernel, grid, tiles, arguments)
     return y

@@ -14,10 +14,10 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-_MOST_PATHS = 8
+_MOST_RECORDINGS = 8
 
 
-class _Step(NamedTuple):
+class _Operation(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     varying: list[tuple[int, int]]
@@ -26,18 +26,14 @@ class _Step(NamedTuple):
     """For a branch or a loop's bound, what it came to."""
 
 
-class Path:
+class Recording:
     """What one program did that depends on which program it is. The rest is the same for all."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         self.is_complete = True
-        self._steps: list[_Step] = []
+        self.operations: list[_Operation] = []
         self._known = {id(handle): handle for handle in arguments}  # kept alive, as ids are reused
         self._numbers: dict[int, int] = {}
-
-    @property
-    def has_steps(self) -> bool:
-        return bool(self._steps)
 
     def record(
         self,
@@ -52,9 +48,8 @@ class Path:
         self.is_complete &= all(key in self._known for _, key in handles)
         varying = [(place, self._numbers[key]) for place, key in handles if key in self._numbers]
         if varying or varies:
-            self._steps.append(
-                _Step(function, tuple(arguments), varying, result if decides else None)
-            )
+            outcome = result if decides else None
+            self.operations.append(_Operation(function, tuple(arguments), varying, outcome))
         for handle in _handles_in(result):
             self.is_complete &= id(handle) not in self._known
             self._known[id(handle)] = handle
@@ -65,7 +60,7 @@ class Path:
     def repeat(self) -> bool:
         """For the current program. False if that goes another way, and has to start again."""
         values: list[Any] = []
-        for function, recorded, varying, outcome in self._steps:
+        for function, recorded, varying, outcome in self.operations:
             arguments = list(recorded)
             for place, number in varying:
                 arguments[place] = values[number]
@@ -80,25 +75,27 @@ class Recorder:
     """Takes the place of the interpreter's builder, through which all operations go."""
 
     def __init__(self, builder: Any) -> None:
-        self._builder, self._path = builder, Path([])
+        self._builder, self._recording = builder, Recording([])
 
     def __getattr__(self, name: str) -> Any:
         member, varies = getattr(self._builder, name), name == "create_get_program_id"
         if not callable(member):
             return member
-        return lambda *arguments: self._path.record(member, arguments, varies=varies)
+        return lambda *arguments: self._recording.record(member, arguments, varies=varies)
 
-    def run(self, program: Callable[[], None], arguments: Sequence[Any], paths: list[Path]) -> None:
-        """Runs the current program. `paths` are those of its launch so far.
+    def run(
+        self, program: Callable[[], None], arguments: Sequence[Any], earlier: list[Recording]
+    ) -> None:
+        """Runs the current program. `earlier` are the recordings of its launch so far.
 
         A program that starts again stores some things twice, so it must not read what it stores.
         """
-        if any(path.repeat() for path in paths):
+        if any(recording.repeat() for recording in earlier):
             return
-        self._path = Path(arguments)
+        self._recording = Recording(arguments)
         program()
-        if self._path.is_complete and self._path.has_steps:
-            paths[:] = [self._path, *paths][:_MOST_PATHS]
+        if self._recording.is_complete and self._recording.operations:
+            earlier[:] = [self._recording, *earlier][:_MOST_RECORDINGS]
 
     @contextmanager
     def as_builder(self) -> Iterator[None]:
@@ -114,23 +111,23 @@ class Recorder:
         """Branches, reductions and scans do not go through the builder, so they are caught too."""
 
         def deciding(function: Any) -> Any:
-            return lambda tensor: self._path.record(function, [tensor.handle], decides=True)
+            return lambda tensor: self._recording.record(function, [tensor.handle], decides=True)
 
         with ExitStack() as stack:
             branch = {"__index__": deciding(_as_integer), "__bool__": deciding(_is_true)}
             stack.enter_context(mock.patch.multiple(tl.tensor, **branch))
             for kind in (interpreter.ReduceOps, interpreter.ScanOps):
-                recorded = self._recording(kind.apply_impl)
+                recorded = self._recorded(kind.apply_impl)
                 stack.enter_context(mock.patch.object(kind, "apply_impl", recorded))
             yield
 
-    def _recording(self, apply: Any) -> Any:
+    def _recorded(self, apply: Any) -> Any:
         def recorded(operation: Any, tensors: Sequence[Any]) -> Any:
             def on_handles(*handles: Any) -> Any:
                 pairs = zip(handles, tensors, strict=True)
                 return apply(operation, tuple(tl.tensor(h, like.type) for h, like in pairs))
 
-            return self._path.record(on_handles, [tensor.handle for tensor in tensors])
+            return self._recording.record(on_handles, [tensor.handle for tensor in tensors])
 
         return recorded
 

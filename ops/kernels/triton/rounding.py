@@ -8,14 +8,7 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.triton.chips import Tiles
-from sharktank_like.ops.kernels.triton.launch import (
-    chip_of,
-    count_tiles,
-    is_same,
-    launch,
-    open_plan,
-    strided,
-)
+from sharktank_like.ops.kernels.triton.launch import chip_of, count_tiles, launch, lengths, strided
 from sharktank_like.ops.kernels.triton.programs import rowwise
 from sharktank_like.ops.kernels.triton.tiles import power_of_two, row_tiles
 from sharktank_like.ops.paging import Batch
@@ -26,7 +19,7 @@ _ROWS_PER_STEP = 1024
 
 
 @dataclass
-class Norm:
+class OpenNorm:
     """An open launch, whose result the next product may have rounded as well."""
 
     y: Symbol
@@ -37,13 +30,13 @@ class Norm:
     def close(self) -> None:
         trace, heads, fixed = self.y.trace, self.y.width // self.size, self.y.fixed_rows
         rows = trace.product(self.y.count_rows(), heads)
-        tiles = row_tiles(
-            chip_of(trace), fixed and fixed * heads, self.size, power_of_two(self.size)
-        )
-        shape = {"rows": rows, "HEADS": heads, "SIZE": self.size, "BLOCK_M": tiles.m}
+        known_rows = None if fixed is None else fixed * heads
+        tiles = row_tiles(chip_of(trace), known_rows, self.size, power_of_two(self.size))
+        name = "add_norm" if "addend" in self.arguments else "norm"
+        shape = {"rows": rows, "HEADS": heads, "SIZE": self.size}
         launch(
             trace,
-            "add_" * ("addend" in self.arguments) + "norm" + "_quantize" * bool(self.rounding),
+            f"{name}_quantize" if self.rounding else name,
             rowwise.norm_kernel,
             [count_tiles(rows, tiles.m)],
             tiles,
@@ -60,8 +53,8 @@ def rounded(
     trace = x.trace
     codes, scales = trace.new(x.shape, dtype), trace.new((*x.shape[:-1], 1), torch.float32)
     arguments = _rounding(x, quantizer, amax, codes) | {"scales": scales}
-    norm = open_plan(trace, Norm)
-    is_free = norm and is_same(norm.y, x) and norm.size == x.width and not norm.rounding
+    norm = trace.joinable(OpenNorm)
+    is_free = norm and norm.y == x and norm.size == x.width and not norm.rounding
     if norm and is_free and "amax" not in arguments:
         norm.rounding = arguments
     else:
@@ -80,24 +73,19 @@ def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None)
 def token_amax(trace: Trace, x: Symbol) -> Symbol:
     y, rows = trace.new((*x.shape[:-1], 1), torch.float32), x.count_rows()
     tiles = row_tiles(chip_of(trace), x.fixed_rows, x.width)
-    shape = {"rows": rows, "WIDTH": x.width, "BLOCK_M": tiles.m, "BLOCK_K": tiles.k}
-    arguments, grid = strided("x", x) | shape | {"y": y}, [count_tiles(rows, tiles.m)]
-    launch(trace, "token_amax", rowwise.token_amax_kernel, grid, tiles, arguments, outputs=["y"])
+    arguments = strided("x", x) | {"y": y, "rows": rows, "WIDTH": x.width}
+    grid = [count_tiles(rows, tiles.m)]
+    launch(trace, "token_amax", rowwise.token_amax_kernel, grid, tiles, arguments)
     return y
 
 
 @ops.amax.kernel("triton")
 def amax(trace: Trace, x: Symbol, batch: Batch | None) -> Symbol:
     y, per_row = trace.new((1,), torch.float32), trace.apply(ops.token_amax, x)
-    arguments = {"per_row": per_row, "y": y, "rows": x.count_rows(), "BLOCK_M": _ROWS_PER_STEP}
+    arguments = {"per_row": per_row, "y": y, "rows": x.count_rows()}
     if batch is not None:
-        arguments |= {
-            "start_positions": batch.start_positions,
-            "seq_lens": batch.seq_lens,
-            "length": x.shape[1],
-            "ROWS_PER_TOKEN": trace.product(*x.shape[2:-1]),
-        }
-    launch(trace, "amax", rowwise.amax_kernel, [1], Tiles(1, 1, 1), arguments, outputs=["y"])
+        arguments |= lengths(batch, x) | {"ROWS_PER_TOKEN": trace.product(*x.shape[2:-1])}
+    launch(trace, "amax", rowwise.amax_kernel, [1], Tiles(_ROWS_PER_STEP, 1, 1), arguments)
     return y
 
 
@@ -111,8 +99,6 @@ def _rounding(
     }
     if not isinstance(quantizer, DynamicScaledQuantizer):
         return arguments | {"static_scale": x.trace.scale_parameter(quantizer)}
-    if amax is None and quantizer.per == "tensor":
-        amax = x.trace.apply(ops.amax, x)
     if amax is not None:
         arguments |= {"amax": amax, "AMAX_STRIDE": int(amax.fixed_rows != 1)}
     return arguments | {"LARGEST": largest_code(quantizer.dtype), "BOUND": quantizer.amax_bound}
@@ -124,14 +110,6 @@ def _launch_quantize(x: Symbol, arguments: dict[str, Any]) -> None:
     tiles = row_tiles(chip, x.fixed_rows, x.width)
     is_few = x.fixed_rows is not None and x.fixed_rows < chip.processors
     grid = [count_tiles(rows, tiles.m), count_tiles(x.width, tiles.k) if is_few else 1]
-    shape = {"rows": rows, "WIDTH": x.width, "BLOCK_M": tiles.m, "BLOCK_K": tiles.k}
-    arguments = strided("x", x) | arguments | shape
-    launch(
-        x.trace,
-        "quantize",
-        rowwise.quantize_kernel,
-        grid,
-        tiles,
-        arguments,
-        outputs=("codes", "scales"),
-    )
+    arguments = strided("x", x) | arguments | {"rows": rows, "WIDTH": x.width}
+    outputs = "codes", "scales"
+    launch(x.trace, "quantize", rowwise.quantize_kernel, grid, tiles, arguments, outputs=outputs)

@@ -25,7 +25,7 @@ def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
         results = {"values": values, "indices": indices}
         if parts > 1:
             results = {"survivors": trace.new((*leading, parts * k), torch.int64)}
-        shape = {"candidates": candidates, "WIDTH": width, "K": k, "BLOCK_K": tiles.k}
+        shape = {"candidates": candidates, "WIDTH": width, "K": k}
         arguments, grid = strided("x", x) | shape | results, [x.count_rows(), parts]
         launch(trace, "top_k", routing.top_k_kernel, grid, tiles, arguments, outputs=[*results])
         if parts == 1:

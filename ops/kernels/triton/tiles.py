@@ -2,9 +2,6 @@
 
 from sharktank_like.ops.kernels.triton.chips import Chip, Tiles
 
-TYPICAL_TOKENS = 512
-"""Tiles for a number of tokens that is chosen at run time are tuned for this many."""
-
 _LEAST_ROWS, _LEAST_DEPTH = 16, 32  # of a matrix instruction
 _FULL = 0.8  # the share of a chip's processors that counts as filling it
 _STREAMING_THREADS, _STREAMED_WEIGHTS = 128, 16384  # the second is for each step

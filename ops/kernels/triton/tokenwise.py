@@ -9,18 +9,10 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.triton.chips import Tiles
-from sharktank_like.ops.kernels.triton.launch import (
-    begin,
-    chip_of,
-    count_tiles,
-    is_same,
-    launch,
-    open_plan,
-    strided,
-)
-from sharktank_like.ops.kernels.triton.linear import Product
+from sharktank_like.ops.kernels.triton.launch import chip_of, count_tiles, launch, lengths, strided
+from sharktank_like.ops.kernels.triton.linear import OpenProduct
 from sharktank_like.ops.kernels.triton.programs import elementwise
-from sharktank_like.ops.kernels.triton.rounding import Norm
+from sharktank_like.ops.kernels.triton.rounding import OpenNorm
 from sharktank_like.ops.kernels.triton.tiles import row_tiles
 from sharktank_like.ops.paging import Batch
 from sharktank_like.ops.tokenwise import Activation
@@ -32,9 +24,9 @@ _COLUMNS = 1024
 def each_element(label: str, program: Any, y: Symbol, arguments: dict[str, Any]) -> Symbol:
     """Launches a program over the tiles of `y`."""
     rows, tiles = y.count_rows(), row_tiles(chip_of(y.trace), y.fixed_rows, y.width, _COLUMNS)
-    shape = {"y": y, "rows": rows, "WIDTH": y.width, "BLOCK_M": tiles.m, "BLOCK_K": tiles.k}
+    shape = {"y": y, "rows": rows, "WIDTH": y.width}
     grid = [count_tiles(rows, tiles.m), count_tiles(y.width, tiles.k)]
-    launch(y.trace, label, program, grid, tiles, arguments | shape, outputs=["y"])
+    launch(y.trace, label, program, grid, tiles, arguments | shape)
     return y
 
 
@@ -47,7 +39,7 @@ def _combine(
 
 
 @dataclass
-class _Sum:
+class _OpenSum:
     """An open launch, which a norm takes over."""
 
     x: Symbol
@@ -60,9 +52,9 @@ class _Sum:
 
 @ops.add.kernel("triton")
 def add(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
-    product = open_plan(trace, Product)
+    product = trace.joinable(OpenProduct)
     fused = product.add(x, y) if product else None
-    return fused or begin(trace, _Sum(x, y, trace.new(x.shape, x.dtype))).total
+    return fused or trace.begin(_OpenSum(x, y, trace.new(x.shape, x.dtype))).total
 
 
 @ops.norm.kernel("triton")
@@ -74,8 +66,8 @@ def norm(
     epsilon: float,
     centred: bool,
 ) -> Symbol:
-    source, earlier = strided("x", x), open_plan(trace, _Sum)
-    if earlier and is_same(earlier.total, x) and earlier.addend.columns is None:
+    source, earlier = strided("x", x), trace.joinable(_OpenSum)
+    if earlier and earlier.total == x and earlier.addend.columns is None:
         source = strided("x", earlier.x) | {"addend": earlier.addend, "total": earlier.total}
         trace.open_dispatch = None
     arguments = source | {
@@ -84,12 +76,12 @@ def norm(
         "EPSILON": epsilon,
         "CENTRED": centred,
     }
-    return begin(trace, Norm(trace.new(x.shape, x.dtype), weight.shape[0], arguments)).y
+    return trace.begin(OpenNorm(trace.new(x.shape, x.dtype), weight.shape[0], arguments)).y
 
 
 @ops.activate.kernel("triton")
 def activate(trace: Trace, x: Symbol, up: Symbol | None, activation: Activation) -> Symbol:
-    product = open_plan(trace, Product)
+    product = trace.joinable(OpenProduct)
     fused = product.activate(x, up, activation) if product else None
     return fused or _combine(activation, x, up, ACTIVATION=activation, COMBINE="multiply")
 
@@ -124,23 +116,14 @@ def last_token(trace: Trace, x: Symbol, batch: Batch) -> Symbol:
     if x.shape[1] == 1:
         return x
     y = trace.new((x.shape[0], 1, x.width), x.dtype)
-    arguments = strided("x", x) | {
-        "start_positions": batch.start_positions,
-        "seq_lens": batch.seq_lens,
-        "length": x.shape[1],
-    }
+    arguments = strided("x", x) | lengths(batch, x)
     return each_element("last_token", elementwise.last_token_kernel, y, arguments)
 
 
 @ops.positions.kernel("triton")
 def positions(trace: Trace, tokens: Symbol, batch: Batch) -> Symbol:
     y, (count, length), tiles = trace.new(tokens.shape, torch.int64), tokens.shape, Tiles(128, 1, 1)
-    arguments = {
-        "start_positions": batch.start_positions,
-        "y": y,
-        "length": length,
-        "BLOCK_M": tiles.m,
-    }
+    arguments = {"start_positions": batch.start_positions, "y": y, "length": length}
     grid = [count_tiles(length, tiles.m), count]
-    launch(trace, "positions", elementwise.positions_kernel, grid, tiles, arguments, outputs=["y"])
+    launch(trace, "positions", elementwise.positions_kernel, grid, tiles, arguments)
     return y

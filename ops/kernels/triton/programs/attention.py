@@ -145,8 +145,8 @@ def rotary_kernel(
 
 
 @triton.jit
-def first_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    first = position * 0
+def first_key(position: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    first = tl.zeros_like(position)
     if CHUNK is not None:
         first = position - position % CHUNK
     if WINDOW is not None:
@@ -211,7 +211,7 @@ def attention_kernel(
     is_inside = place < length * GROUP
 
     earliest = start + tile * BLOCK_M // GROUP
-    low = first_seen(earliest, WINDOW, CHUNK)
+    low = first_key(earliest, WINDOW, CHUNK)
     high = tl.minimum(start + (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1, end)
     high = tl.where(earliest < end, high, 0)
     first_step, steps = low // BLOCK_N, (high + BLOCK_N - 1) // BLOCK_N
@@ -257,10 +257,10 @@ def attention_kernel(
         scores *= factor[:, None]
         if slopes is not None:
             scores -= slope[:, None] * (position[:, None] - key[None, :]).to(tl.float32)
-        is_seen = key[None, :] <= last
+        mask = key[None, :] <= last
         if WINDOW is not None or CHUNK is not None:
-            is_seen &= key[None, :] >= first_seen(position, WINDOW, CHUNK)[:, None]
-        scores = tl.where(is_seen, scores, float("-inf"))
+            mask &= key[None, :] >= first_key(position, WINDOW, CHUNK)[:, None]
+        scores = tl.where(mask, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fading = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fading + tl.sum(weights, 1)

@@ -86,7 +86,7 @@ def sort_kernel(
 ) -> None:
     """One program per expert e, whose rows end up in `order[starts[e] : starts[e + 1]]`."""
     own, lane = tl.program_id(0), tl.arange(0, BLOCK_M)
-    place = own * 0
+    place = tl.zeros_like(own)
     for start in range(0, rows, BLOCK_M):
         expert = load_experts(experts, start + lane, rows, EXPERTS)
         place += tl.sum((expert < own).to(tl.int32), 0)

@@ -44,9 +44,8 @@ def norm_kernel(
     source = x + row // HEADS * X_STRIDE + X_START + row % HEADS * SIZE
     value = tl.load(source[:, None] + column, mask, 0.0)
     if addend is not None:
-        value = (value.to(tl.float32) + tl.load(addend + at, mask, 0.0).to(tl.float32)).to(
-            value.dtype
-        )
+        other = tl.load(addend + at, mask, 0.0).to(tl.float32)
+        value = (value.to(tl.float32) + other).to(value.dtype)
         tl.store(total + at, value, mask)
 
     value = value.to(tl.float32)
@@ -68,7 +67,7 @@ def norm_kernel(
                 largest_magnitude(value).to(tl.float32, bitcast=True), LARGEST, BOUND
             )
         else:
-            scale = tl.load(static_scale + row * 0)
+            scale = tl.load(static_scale + tl.zeros_like(row))
         tl.store(scales + row, scale, row < rows)
         scaled = tl.div_rn(value, tl.broadcast_to(scale[:, None], value.shape))
         store_codes(codes + at, nearest_code(scaled, CODES), mask, CODES, AS_FNUZ)
@@ -111,7 +110,7 @@ def quantize_kernel(
     row = tl.minimum(place, rows - 1)
     source = x + row * X_STRIDE + X_START
     if static_scale is not None:
-        scale = tl.load(static_scale + row * 0)
+        scale = tl.load(static_scale + tl.zeros_like(row))
     elif amax is not None:
         scale = dynamic_scale(tl.load(amax + row * AMAX_STRIDE), LARGEST, BOUND)
     else:
