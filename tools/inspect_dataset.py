@@ -59,7 +59,7 @@ def _describe_bundle(bundle: Bundle) -> str:
     ]
     if manifest.rounded_inputs:
         lines.append(
-            f"rounding    {len(manifest.rounded_inputs)} layers' inputs to int8, in groups of 32"
+            f"rounding    {len(manifest.rounded_inputs)} layers' inputs to int8, in blocks of 32"
         )
     for stage in manifest.stages:
         lines.append(f"{stage.mlir}, blocks {_describe_extent(stage.devices[0].cache.blocks)}")

@@ -143,8 +143,8 @@ class StaticScaledQuantizer(Quantizer):
         return cls(scale=planes["scale"].load(), dtype=parse_dtype(record["dtype"]), name=name)
 
 
-class RunQuantizer(Quantizer):
-    """int8 with a dynamic scale per group of 32 channels. Export adds it; no dataset holds one."""
+class BlockQuantizer(Quantizer):
+    """int8 with a dynamic scale per block of 32 channels. Export adds it; no dataset holds one."""
 
     LENGTH = 32
 

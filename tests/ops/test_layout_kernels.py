@@ -10,7 +10,7 @@ from sharktank_like.export.targets import resolve_target
 from sharktank_like.ops.kernels.cpu.integers import has_integer_product
 from sharktank_like.types.layouts import GroupedLayout
 from sharktank_like.types.packing import pack_bits
-from sharktank_like.types.quantizers import RunQuantizer
+from sharktank_like.types.quantizers import BlockQuantizer
 from sharktank_like.validation.layer import run_layer
 from tests.helpers.common import FP8, compiled, error, random_tokens, slow_but, write_llama
 from tests.helpers.layouts import (
@@ -52,7 +52,7 @@ def test_integer_products(name, target, rows, tmp_path):
     if not has_integer_product(resolve_target("cpu"), leaves["a"]):
         pytest.skip("integer products need x86")
     quantizer = (
-        stl.DynamicScaledQuantizer(dtype=torch.int8) if "per channel" in name else RunQuantizer()
+        stl.DynamicScaledQuantizer(dtype=torch.int8) if "per channel" in name else BlockQuantizer()
     )
     theta, x = (
         stl.Theta(leaves | {"bias": torch.randn(9), "q": quantizer}),
@@ -91,7 +91,7 @@ def test_export_records_the_rounding_and_exact_turns_it_off(tmp_path):
 @pytest.mark.parametrize("name", ["fp8 per channel", "int8 in groups of 32"])
 def test_the_widest_published_layer_fits_the_stack(name, rows):
     leaves = {"a": random_tensor(name, (33, 53248)), "b": random_tensor(name, (9, 53248), 1)}
-    leaves |= {"bias": torch.randn(9)} | ({"q": RunQuantizer()} if "int" in name else {})
+    leaves |= {"bias": torch.randn(9)} | ({"q": BlockQuantizer()} if "int" in name else {})
     report = stl.validate_layer(products, stl.Theta(leaves), torch.randn(rows, 53248))
     assert report.passed, report
 
@@ -101,7 +101,7 @@ def test_the_largest_codes_do_not_overflow_16_bit_sums(bits):
     codes = torch.full((9, 64), 2**bits - 1, dtype=torch.uint8)
     planes = {"codes": codes if bits == 8 else pack_bits(codes, bits), "scale": torch.ones(9, 2)}
     weight = stl.PlanarQuantizedTensor((9, 64), GroupedLayout(bits, 32), planes)
-    theta = stl.Theta({"a": weight, "b": weight, "bias": torch.zeros(9), "q": RunQuantizer()})
+    theta = stl.Theta({"a": weight, "b": weight, "bias": torch.zeros(9), "q": BlockQuantizer()})
     assert stl.validate_layer(products, theta, torch.tensor([[1.0], [-1.0]]).expand(2, 64)).passed
 
 

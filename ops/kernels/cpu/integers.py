@@ -21,7 +21,7 @@ from sharktank_like.ops.kernels.cpu.x86 import instruction
 from sharktank_like.ops.kernels.shared.elements import nearest_code
 from sharktank_like.ops.kernels.shared.formulas import scale_from_amax
 from sharktank_like.ops.registry import Target
-from sharktank_like.types.quantizers import Quantizer, RunQuantizer
+from sharktank_like.types.quantizers import BlockQuantizer, Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
 _NIBBLE, _LARGEST_INPUT, _LARGEST_INT16 = 4, 127, 32767
@@ -54,7 +54,7 @@ class IntegerArithmetic(Arithmetic):
         self._codes = order.new(torch.int32, QUAD)
         self._factors = order.new(torch.float32, unit // 2)
         with per_row(x.trace, "to_int8", x) as (code, row):
-            source, per_block = code.read(x).row(row), isinstance(quantizer, RunQuantizer)
+            source, per_block = code.read(x).row(row), isinstance(quantizer, BlockQuantizer)
             row_scale = None if per_block else scale_of_row(code, x, row, quantizer, self._amax)
             for block in code.range(0, x.width, BLOCK):
                 largest = source.load(block, BLOCK).magnitude_bits().reduce("maxsi").view("f32")
