@@ -13,9 +13,8 @@ from pathlib import Path
 from sharktank_like.bundle.folder import Bundle, digest_of
 from sharktank_like.bundle.manifest import Compilation, Manifest
 from sharktank_like.export.machine_code import read_machine_code, warn_about
-from sharktank_like.ops.kernels.cpu import x86
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import require_file
+from sharktank_like.support.files import read_text, require_file
 from sharktank_like.support.outputs import replacing
 from sharktank_like.support.reporting import timed
 
@@ -100,9 +99,13 @@ def compile_bundle(bundle: Bundle, extra_flags: Sequence[str] = ()) -> None:
 def _compile_for_cpu(
     modules: Mapping[Path, Path], compilation: Compilation, manifest: Manifest
 ) -> Compilation:
-    processor = _processor_of(compilation.flags)
+    processor = describe_processor(*(flag for flag in compilation.flags if "-target-" in flag))
+    if processor is None:
+        raise InputError("with these flags, the compiler finds no CPU to compile for")
+    recorded = manifest.cpu_features
+    needed = _features_of_release_0_1(modules) if recorded is None else set(recorded)
     # LLVM would crash on an instruction that the processor lacks, or even report success.
-    if missing := sorted(_needed_features(manifest).difference(processor.features)):
+    if missing := sorted(needed.difference(processor.features)):
         raise InputError(
             f"the bundle's kernels are written for {', '.join(missing)}, which {processor.name} "
             f"lacks; export again with --target cpu:{processor.name}"
@@ -114,18 +117,12 @@ def _compile_for_cpu(
     )
 
 
-def _processor_of(flags: Sequence[str]) -> Processor:
-    processor = describe_processor(*(flag for flag in flags if "-target-" in flag))
-    if processor is None:
-        raise InputError("with these flags, the compiler finds no CPU to compile for")
-    return processor
+def _features_of_release_0_1(modules: Iterable[Path]) -> set[str]:
+    """Its manifests do not record which features the kernels use, so only the MLIR can tell."""
+    from sharktank_like.ops.kernels.cpu.x86 import FEATURES  # which imports torch
 
-
-def _needed_features(manifest: Manifest) -> set[str]:
-    """Release 0.1 did not record them, so its kernels may use any that their target had."""
-    if manifest.cpu_features is not None:
-        return set(manifest.cpu_features)
-    return set(x86.FEATURES.values()).intersection(_processor_of(manifest.target_flags).features)
+    texts = [read_text(mlir) for mlir in modules]
+    return {feature for name, feature in FEATURES.items() if any(name in text for text in texts)}
 
 
 def _compile_for_gpu(

@@ -27,10 +27,10 @@ def test_the_manifest_has_the_features_in_use(llama, tmp_path, scheme, processor
         compile_bundle(bundle, OLDER)
 
 
-def test_without_the_field_all_that_the_target_offered_are_needed(llama, tmp_path):
-    bundle = exported(llama, tmp_path / "out", target="cpu:x86-64-v3", skip_prefill=True)
+def test_an_older_manifest_lacks_the_field(llama, tmp_path):
+    bundle = exported(llama, tmp_path / "out", "int4", target="cpu:x86-64-v3", skip_prefill=True)
     record = json.loads((bundle.folder / MANIFEST).read_text())
-    assert record.pop("cpu_features") == []
+    assert record.pop("cpu_features") == ["avx2"]
     (bundle.folder / MANIFEST).write_text(json.dumps(record))
     with pytest.raises(stl.InputError, match="for avx2, which x86-64-v2 lacks"):
         compile_bundle(Bundle(bundle.folder), OLDER)

@@ -312,3 +312,21 @@ def test_the_cases_call_every_op(monkeypatch):
 
     run_eager()
     assert called == set(ops.__all__) - {"linear"}  # which is fused_linear for one weight
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_infinities_and_nan_rank_as_in_torch(backend, tmp_path):
+    inf, nan = float("inf"), float("nan")
+    x = torch.tensor([[-inf, 1, -inf, inf, -inf], [-inf] * 5, [2, nan, 2, 3, 0], [0, 0, 1, 1, 1]])
+
+    def layer(x, theta, step):
+        step.tap("indices", ops.top_k(x, 4)[1])
+        step.tap("maximum", ops.maximum(x, ops.top_k(x, 5)[0]))
+        return ops.top_k(x, 4)[0]
+
+    seen = run_layer(layer, stl.Theta({}), {"x": x}, None, tmp_path, tmp_path, *BACKENDS[backend])
+    (values, indices), without_nan = ops.top_k(x, 4), [0, 1, 3]
+    assert seen.tap("result")[without_nan].equal(values[without_nan])
+    assert seen.tap("indices")[without_nan].equal(indices[without_nan])
+    assert seen.tap("result")[2, 0].isnan()
+    assert seen.tap("maximum")[2, :2].isnan().all()

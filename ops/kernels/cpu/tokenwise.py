@@ -1,6 +1,5 @@
 """Kernels that treat each token by itself."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -91,17 +90,20 @@ def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
     with per_row(trace, "top_k", x) as (code, row):
         source = code.read(x).row(row)
         values, indices = (code.write(result).row(row) for result in results)
-        for place in code.range(0, k):
-            values.store(place, code.constant(-math.inf, "f32"))
-            indices.store(place, code.index(0))
+
+        def beats(value: Value, column: Value, place: Value) -> Value:
+            """NaN counts as the largest, and the places from `column` on are still empty."""
+            held = values.load(place)
+            return (place >= column) | value.equals(value).select(value > held, held.equals(held))
+
         for column in code.range(0, x.width):
             value = source.load(column)
-            with code.when(value > values.load(k - 1)):
+            with code.when(beats(value, column, code.index(k - 1))):
                 for step in code.range(0, k):  # from the end, move smaller values down by one
                     place = k - 1 - step
                     above = (place - 1).at_least(0)
-                    shift = (place > 0) & (value > values.load(above))
-                    with code.when(value > values.load(place)):
+                    shift = (place > 0) & beats(value, column, above)
+                    with code.when(beats(value, column, place)):
                         indices.store(place, shift.select(indices.load(above), column))
                         values.store(place, shift.select(values.load(above), value))
     return results

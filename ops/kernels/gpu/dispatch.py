@@ -18,7 +18,6 @@ from sharktank_like.ops.emit.executables import Executable
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.shared.elements import from_stored, stored_type, to_stored
-from sharktank_like.ops.kernels.shared.formulas import LOWEST
 
 _LARGEST_SIZE = 2**31 - 1
 
@@ -145,7 +144,7 @@ class GpuDispatch(Executable):
                 return total + value
             return self.op(f"arith.maximumf {value}, {total} : f32", "f32")
 
-        return self._generic(shape, lengths, combine, 0 if kind == "sum" else LOWEST)
+        return self._generic(shape, lengths, combine, 0 if kind == "sum" else -math.inf)
 
     def multiply(self, left: Tensor, right: Tensor, summed_axes: int = 1) -> Tensor:
         """[..., M, K] times [..., N, K], summed in f32. K may be several axes."""

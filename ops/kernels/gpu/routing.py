@@ -37,15 +37,18 @@ def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
 
 
 def _next_best(trace: Trace, x: Symbol, found: Symbol, latest: Value) -> Symbol:
-    def candidate(code: GpuDispatch, row: Value, column: Value) -> Value:
+    def is_left(code: GpuDispatch, row: Value, column: Value) -> Value:
         place = code.size(latest, tokens=False)
         own = code.at(x, row, column)
         value, index = code.at(found, row, place), code.at(found, row, place + 1)
-        comes_later = (own < value) | (own.equals(value) & (column.to("i32").to("f32") > index))
-        return own.equals(own).select(comes_later.select(own, LOWEST), own)  # NaN must show
+        return (own < value) | (own.equals(value) & (column.to("i32").to("f32") > index))
+
+    def candidate(code: GpuDispatch, row: Value, column: Value) -> Value:
+        own = code.at(x, row, column)  # a NaN must show
+        return own.equals(own).select(is_left(code, row, column).select(own, -math.inf), own)
 
     def earliness(code: GpuDispatch, row: Value, column: Value) -> Value:
-        is_best = candidate(code, row, column).equals(code.item(best, row))
+        is_best = code.at(x, row, column).equals(code.item(best, row)) & is_left(code, row, column)
         return is_best.select(column.to("i32").to("f32") * -1, LOWEST)
 
     def record(code: GpuDispatch, row: Value, column: Value) -> Value:

@@ -28,7 +28,10 @@ def register_elementwise(backend: str, elementwise: Callable[..., Symbol]) -> No
 
     @ops.maximum.kernel(backend)
     def maximum(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
-        return elementwise("maximum", Value.at_least, x.dtype, x, y)
+        def larger(a: Value, b: Value) -> Value:
+            return b.equals(b).select(a.at_least(b), b)  # a NaN on either side stays
+
+        return elementwise("maximum", larger, x.dtype, x, y)
 
     @ops.activate.kernel(backend)
     def activate(trace: Trace, x: Symbol, up: Symbol | None, activation: Activation) -> Symbol:
