@@ -16,6 +16,7 @@ from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.models.layers import Attention, FeedForward
 from sharktank_like.runtime.llm import GenerateOptions
 from sharktank_like.runtime.sampling import Sampling
+from sharktank_like.support.reporting import logger
 from tests.helpers.common import FP8, reference_model, slow_but
 
 NEVER_RIGHT = [math.nan, object(), [None], [[1], 2], np.array([1.5, 2]), 1j]
@@ -115,6 +116,7 @@ def test_sizes_past_the_limits(dataset, tmp_path):
 @pytest.mark.parametrize("name", slow_but(ODD_NAMES[:1], ODD_NAMES), ids=ascii)
 def test_any_path_works(one_block, name, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logger, "propagate", False)  # pytest's workers cannot send such a log
     scratch = tmp_path / "tmp" / name
     scratch.mkdir(parents=True)
     monkeypatch.setattr("tempfile.tempdir", str(scratch))

@@ -171,7 +171,7 @@ assert context.value == 1
 
 def test_a_forked_child_is_told_to_spawn(mock, h100_bundle):
     script = """
-from tests.process_scripts import error_of, in_child, stl
+from tests.helpers.process_scripts import error_of, in_child, stl
 llm = stl.LLM(sys.argv[1])
 stream = llm.stream([1], max_new_tokens=3, ignore_eos=True)
 next(stream)
