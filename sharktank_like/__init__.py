@@ -9,6 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sharktank_like import ops as ops
     from sharktank_like.building.bundles import build as build
+    from sharktank_like.building.compiling import compile_bundle as compile_bundle
+    from sharktank_like.building.exporting import export_bundle as export_bundle
+    from sharktank_like.building.inspecting import inspect as inspect
+    from sharktank_like.building.measuring import benchmark as benchmark
+    from sharktank_like.building.measuring import perplexity as perplexity
+    from sharktank_like.building.validating import validate_bundle as validate_bundle
     from sharktank_like.checkpoints.sources import load as load
     from sharktank_like.quantization.schemes import quantize as quantize
     from sharktank_like.runtime.llm import LLM as LLM
@@ -32,9 +38,15 @@ _HOMES = {
     "StaticScaledQuantizer": "types.quantizers",
     "Theta": "types.theta",
     "ValidationError": "support.errors",
+    "benchmark": "building.measuring",
     "build": "building.bundles",
+    "compile_bundle": "building.compiling",
+    "export_bundle": "building.exporting",
+    "inspect": "building.inspecting",
     "load": "checkpoints.sources",
+    "perplexity": "building.measuring",
     "quantize": "quantization.schemes",
+    "validate_bundle": "building.validating",
     "validate_layer": "validation.layer",
 }
 

@@ -50,14 +50,15 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def with_config(args: argparse.Namespace, source: str | None, output: Any = None) -> Any:
+def with_config(args: argparse.Namespace, source: str | None, *outputs: Any) -> Any:
     """`source` as it was given, or with --config, its Dataset."""
     if args.config is None:
         return source
     if source is None:
         raise InputError("--config describes a torch file, and none is named")
-    for each in (source, args.config) if output else ():
-        refuse_overwriting(each, output)
+    for output in filter(None, outputs):  # a Dataset no longer tells which files it came from
+        refuse_overwriting(source, output)
+        refuse_overwriting(args.config, output)
 
     from sharktank_like.checkpoints.sources import load
 

@@ -2,9 +2,8 @@
 
 import argparse
 
-from sharktank_like.building.readme import write_readme
+from sharktank_like.building.compiling import compile_bundle
 from sharktank_like.bundle.folder import Bundle
-from sharktank_like.export.compiler import compile_bundle
 from sharktank_like.tools._command import Command, show, suggest
 
 
@@ -13,11 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    bundle = Bundle(args.bundle)
-    compile_bundle(bundle, args.compiler_flags)
-    write_readme(bundle)
-    modules = [str(bundle.folder / stage.vmfb) for stage in bundle.manifest.stages]
+    modules = list(map(str, compile_bundle(args.bundle, compiler_flags=args.compiler_flags)))
     show(args, {"modules": modules}, f"Compiled {', '.join(modules)}")
+    bundle = Bundle(args.bundle)
     if bundle.manifest.origin.has_weights:
         suggest("validate", bundle.folder)
     else:

@@ -1,13 +1,8 @@
 """Show a model's tensors and quantizers, or a bundle's entries and kernels."""
 
 import argparse
-import re
-from collections import Counter
 
-from sharktank_like.bundle.folder import Bundle, is_bundle
-from sharktank_like.bundle.manifest import Extent, MachineCode, Port
-from sharktank_like.support import records
-from sharktank_like.support.reporting import format_bytes
+from sharktank_like.building.inspecting import inspect
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, show
 
@@ -18,92 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if is_bundle(args.model) and args.config is None:
-        bundle = Bundle(args.model)
-        show(args, records.to_json(bundle.manifest), _describe_bundle(bundle))
-        return
-
-    from sharktank_like.checkpoints.sources import load
-    from sharktank_like.types.dataset import NAME, SCHEME
-
-    dataset = load(args.model, config=args.config)
-    leaves = dataset.root_theta.flatten()
-    about = {key: dataset.properties.get(key) for key in (NAME, SCHEME, "generation_config")}
-    record = {
-        **about,
-        "config": dataset.properties.get("config"),
-        "bytes": dataset.nbytes,
-        "leaves": {
-            n: {"format": leaf.describe(), "bytes": leaf.nbytes} for n, leaf in leaves.items()
-        },
-    }
-    tokenizer = "with" if dataset.properties.get("tokenizer") else "without"
-    summary = f"{len(leaves)} leaves, {format_bytes(dataset.nbytes)}, {tokenizer} a tokenizer"
-    labels = zip(("model", "scheme", "generation"), about.values(), strict=True)
-    lines = [f"{label:12}{value}" for label, value in labels if value]
-    show(args, record, "\n".join([f"{dataset.root_theta}\n", *lines, summary]))
-
-
-def _describe_bundle(bundle: Bundle) -> str:
-    manifest = bundle.manifest
-    origin, options, compilation = manifest.origin, manifest.options, manifest.compilation
-    lines = [
-        *([f"model       {manifest.model_name}"] if manifest.model_name else []),
-        f"source      {origin.source or 'the dataset in the bundle'}",
-        f"scheme      {manifest.describe_scheme()}",
-        *(f"  {count:5} layers of {text}" for text, count in manifest.layer_formats.items()),
-        f"target      {manifest.target}, "
-        + (f"compiled by IREE {compilation.iree_version}" if compilation else "not compiled"),
-        f"types       {manifest.activation_dtype} activations, {manifest.kv_cache_dtype} cache",
-        f"context     {manifest.max_seq_len} tokens, in pages of {options.block_seq_stride}",
-    ]
-    if manifest.rounded_inputs:
-        lines.append(
-            f"rounding    {len(manifest.rounded_inputs)} layers' inputs to int8, in blocks of 32"
-        )
-    for stage in manifest.stages:
-        lines.append(f"{stage.mlir}, blocks {_describe_extent(stage.devices[0].cache.blocks)}")
-        for device in stage.devices:
-            path, heads = bundle.folder / device.archive, _describe_extent(device.cache.kv_heads)
-            size = format_bytes(path.stat().st_size) if path.exists() else "absent"
-            lines.append(f"  {device.archive}: {size}, scope {device.scope}, KV heads {heads}")
-        for name, entry in stage.entries.items():
-            arguments, results = _describe_ports(entry.arguments), _describe_ports(entry.results)
-            lines.append(f"  {name}({arguments}) -> {results}")
-    lines.append("kernels")
-    for choice in manifest.kernels:
-        lines.append(f"  {choice.op:16} {choice.kernel:24} {', '.join(choice.entries)}")
-        lines += [f"    {name}" for name in choice.weights]
-        lines += [f"    note: {choice.drawback}"] if choice.drawback else []
-    if kernels := compilation.machine_code if compilation else manifest.triton_kernels:
-        lines += ["machine code", *_describe_machine_code(kernels)]
-    return "\n".join(lines)
-
-
-def _describe_machine_code(kernels: dict[str, MachineCode]) -> list[str]:
-    """Names the products and whatever spills. The rest would only bury them."""
-
-    def spills(code: MachineCode) -> str:
-        known = f"spills {code.spilled_bytes} bytes" if code.spilled_bytes else "no spills"
-        return "spills unknown" if code.spilled_bytes is None else known
-
-    lines, others = [], Counter[str]()
-    for name, code in kernels.items():
-        if code.matrix_instructions or code.spilled_bytes or re.match(r"linear_b?f", name):
-            instructions = ", ".join(code.matrix_instructions) or "NO matrix instructions"
-            loads = "; asynchronous loads" if code.asynchronous_loads else ""
-            lines.append(f"  {name:40} {spills(code):16} {instructions}{loads}")
-        else:
-            others[spills(code)] += 1
-    return lines + [f"  {count} other kernels, {state}" for state, count in others.items()]
-
-
-def _describe_extent(extent: Extent) -> str:
-    return f"{extent.span[0]}-{extent.span[-1]}" if extent.count > 1 else str(extent.start)
-
-
-def _describe_ports(ports: tuple[Port, ...]) -> str:
-    return ", ".join(f"{port.name}[{', '.join(map(str, port.shape))}]" for port in ports)
+    inspection = inspect(arguments.with_config(args, args.model))
+    show(args, inspection.to_json(), str(inspection))
 
 
 main = Command(__doc__, add_arguments, run)

@@ -3,11 +3,9 @@
 import argparse
 from dataclasses import asdict
 
+from sharktank_like.building.measuring import perplexity
 from sharktank_like.bundle.folder import is_bundle
-from sharktank_like.runtime.devices import Placement
-from sharktank_like.runtime.llm import open_engine
-from sharktank_like.runtime.perplexity import DEFAULT_WINDOW, measure_perplexity
-from sharktank_like.support.files import read_text
+from sharktank_like.runtime.perplexity import DEFAULT_WINDOW
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, show
 
@@ -34,15 +32,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    text = read_text(args.text)
-    model, other = args.model, args.baseline
+    model, baseline = args.model, args.baseline
     if is_bundle(model):
-        other = arguments.with_config(args, other)
+        baseline = arguments.with_config(args, baseline)
     else:
         model = arguments.with_config(args, model)
-    engine = open_engine(model, Placement(args.device, args.threads))
-    baseline = open_engine(other, Placement(threads=args.threads)) if other else None
-    result = measure_perplexity(engine, text, baseline, args.window, args.windows)
+    result = perplexity(
+        model,
+        args.text,
+        baseline=baseline,
+        window=args.window,
+        windows=args.windows,
+        device=args.device,
+        threads=args.threads,
+    )
     lines = [f"perplexity       {result.perplexity:.3f} on {result.tokens} tokens"]
     if baseline is not None:
         lines += [

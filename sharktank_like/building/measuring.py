@@ -1,0 +1,87 @@
+"""`perplexity` and `benchmark`: open a model and measure it. A bundle needs no torch."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from sharktank_like.bundle.folder import Bundle
+from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.llm import open_bundle, open_engine
+from sharktank_like.runtime.perplexity import Perplexity, measure_perplexity
+from sharktank_like.runtime.speed import Speed, measure_speed
+from sharktank_like.support.arguments import (
+    as_path,
+    as_whole,
+    check_fields,
+    require_type,
+    take_options,
+)
+from sharktank_like.support.files import PathLike, read_text
+from sharktank_like.support.flags import require_positive
+
+if TYPE_CHECKING:
+    from sharktank_like.checkpoints.sources import Source
+
+_FILE_NAME = re.compile(r"\S+\.[a-z]{1,5}")
+
+
+@dataclass(frozen=True)
+class BenchmarkOptions:
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    """None means 128 and 64, or what the context has room for."""
+    batch_size: int = 1
+    repeats: int = 5
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        for name, value in vars(self).items():
+            if value is not None:
+                require_positive(name, value)
+
+
+def benchmark(bundle: PathLike, **flags: Any) -> Speed:
+    """Prefill and decode tokens/s, and the peak memory of this whole process."""
+    options, placement = take_options(flags, BenchmarkOptions, Placement)
+    engine = open_bundle(Bundle(bundle), placement)
+    return measure_speed(
+        engine, options.prompt_tokens, options.new_tokens, options.batch_size, options.repeats
+    )
+
+
+def perplexity(
+    model: "Source",
+    text: PathLike,
+    *,
+    baseline: "Source | None" = None,
+    window: int | None = None,
+    windows: int | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+) -> Perplexity:
+    """Scores `text`, which is a file or the text itself. Either model may be a bundle."""
+    placement, text = Placement(device, threads), _text_of(text)
+    if window is not None:
+        window = as_whole(window, "window")
+    if windows is not None:
+        windows = as_whole(windows, "windows")
+        require_positive("windows", windows)
+    engine = open_engine(model, placement)
+    other = None if baseline is None else open_engine(baseline, Placement(threads=threads))
+    return measure_perplexity(engine, text, other, window, windows)
+
+
+def _text_of(text: PathLike) -> str:
+    """What looks like a file's name is one, so that a misspelt name is not scored as a text."""
+    require_type(text, str | os.PathLike, "text", "a file or a string")
+    if isinstance(text, str) and not _FILE_NAME.fullmatch(text) and not _is_file(text):
+        return text
+    return read_text(as_path(text, "text"))
+
+
+def _is_file(text: str) -> bool:
+    try:
+        return as_path(text, "text").is_file()
+    except ValueError:  # it cannot be a path
+        return False
