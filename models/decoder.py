@@ -23,7 +23,7 @@ from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import float_type_name
 from sharktank_like.support.tokenizer import Tokenizer
-from sharktank_like.types.dataset import NAME, SCHEME, Dataset
+from sharktank_like.types.dataset import NAME, SCHEME, TORCH_MODULE, Dataset
 from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.theta import Theta
 
@@ -120,6 +120,11 @@ class Model:
     @classmethod
     def of(cls, dataset: Dataset) -> "Model":
         properties = dataset.properties
+        if TORCH_MODULE in properties:
+            raise InputError(
+                "this dataset holds a torch module's tensors, and not its code; "
+                "open it with sharktank_like.load_module(model, source)"
+            )
         if "config" not in properties:
             raise InputError(
                 "this dataset's properties have no 'config', so it is not a whole model; "

@@ -10,6 +10,12 @@ from sharktank_like.support.flags import require_positive
 
 PER_CHANNEL = -1
 DEFAULT_SAMPLES, DEFAULT_LENGTH = 128, 512
+_NOT_FOR_MODULES = {
+    "quantize_head": "every linear layer is quantized, a head too, unless it is excluded",
+    "quantize_kv": "a cache is the module's own business, and only linear layers are replaced",
+    "calibration": "it is calibrated on example inputs, not on a file",
+    "calibration_length": "example inputs are run as they are, so cut them beforehand",
+}
 
 
 @dataclass(frozen=True)
@@ -100,12 +106,30 @@ class QuantizeOptions:
                 f"--static-activations is for smoothquant, not for {self.scheme}; "
                 "static fp8 is the scheme fp8-static"
             )
+        self._check_calibration()
+
+    def _check_calibration(self) -> None:
         if self.needs_calibration and self.calibration is None:
             needy = [name for name in self._names_in_use() if SCHEMES[name].needs_calibration]
             raise InputError(
                 f"{needy[0] if needy else '--quantize-kv'} takes its scales from sample text; "
                 "give a text or JSON Lines file with --calibration FILE"
             )
+
+
+@dataclass(frozen=True)
+class ModuleQuantizeOptions(QuantizeOptions):
+    """For a torch module. It is calibrated on example inputs, which are passed beside these."""
+
+    def __post_init__(self) -> None:
+        for option, reason in _NOT_FOR_MODULES.items():
+            value = getattr(self, option)
+            if value is not None and value is not False:
+                raise InputError(f"{option} does not apply to a torch module: {reason}")
+        super().__post_init__()
+
+    def _check_calibration(self) -> None:
+        """There is no file to ask for."""
 
 
 def _strings(flag: str, value: object) -> tuple[str, ...]:

@@ -25,6 +25,11 @@ class Scheme:
     def needs_calibration(self) -> bool:
         return self.inputs == "static" or self.balancing is not None or self.compensates
 
+    @property
+    def needs_gram(self) -> bool:
+        """Whether calibration must gather XᵀX."""
+        return self.codes == INT4 and self.needs_calibration
+
 
 SCHEMES = {
     "fp8": Scheme(

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 
-from sharktank_like.bundle.scheme_catalog import INT4
 from sharktank_like.models.forward import ROUTER
 from sharktank_like.models.nodes import ExpertsNode, LinearNode, SharedInput
 from sharktank_like.quantization.selection import Plan
@@ -61,7 +60,7 @@ def _unobserved(
     readers = [reader for reader in shared.readers if reader in plan]
     node, schemes = subgraph.nodes[readers[0]], [plan[reader] for reader in readers]
     assert isinstance(node, LinearNode | ExpertsNode)
-    gram = any(scheme.codes == INT4 and scheme.needs_calibration for scheme in schemes)
+    gram = any(scheme.needs_gram for scheme in schemes)
     drift = any(scheme.compensates for scheme in schemes)
     if isinstance(node, LinearNode):
         return Observed(Statistics(node.inputs, device, gram=gram, drift=drift), [])

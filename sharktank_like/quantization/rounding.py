@@ -1,6 +1,6 @@
 """Rounds a weight to its nearest codes, on demand and a slab of rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -14,7 +14,7 @@ from sharktank_like.types.packing import pack_bits, packed_size
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import DynamicScaledQuantizer, encode, scale_for
-from sharktank_like.types.tensors import InferenceTensor
+from sharktank_like.types.tensors import InferenceTensor, Leaf
 
 
 def round_weight(weight: InferenceTensor, scheme: Scheme) -> InferenceTensor:
@@ -22,6 +22,14 @@ def round_weight(weight: InferenceTensor, scheme: Scheme) -> InferenceTensor:
     if scheme.codes == INT4:
         return _round_in_groups(weight, scheme)
     return _round_scaled(weight, parse_dtype(scheme.codes), scheme.weights_per_channel)
+
+
+def rounded_node(leaves: Mapping[str, Leaf], scheme: Scheme) -> dict[str, Leaf]:
+    """A linear node's leaves, with its weight rounded and any dynamic quantizer added."""
+    weight, quantizer = leaves["weight"], dynamic_quantizer(scheme)
+    assert isinstance(weight, InferenceTensor)
+    rounded = {**leaves, "weight": round_weight(weight, scheme)}
+    return rounded if quantizer is None else {**rounded, "q_input": quantizer}
 
 
 def dynamic_quantizer(scheme: Scheme) -> DynamicScaledQuantizer | None:

@@ -8,7 +8,7 @@ from sharktank_like.checkpoints.sources import Source, load
 from sharktank_like.models.decoder import Model
 from sharktank_like.quantization.calibration import calibrate
 from sharktank_like.quantization.report import QuantizationReport
-from sharktank_like.quantization.rounding import dynamic_quantizer, round_weight
+from sharktank_like.quantization.rounding import rounded_node
 from sharktank_like.quantization.samples import read_samples
 from sharktank_like.quantization.selection import Plan, plan_schemes
 from sharktank_like.support.arguments import take_options
@@ -77,7 +77,6 @@ def _round_on_demand(theta: Theta, plan: Plan, report: QuantizationReport) -> Th
     leaves = theta.flatten()
     for node, scheme in plan.items():
         weight = report.unmeasured[node] = leaves[f"{node}.weight"]
-        leaves[f"{node}.weight"] = round_weight(weight, scheme)
-        if quantizer := dynamic_quantizer(scheme):
-            leaves[f"{node}.q_input"] = quantizer
+        for key, leaf in rounded_node({"weight": weight}, scheme).items():
+            leaves[f"{node}.{key}"] = leaf
     return Theta(leaves)

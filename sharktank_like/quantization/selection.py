@@ -1,6 +1,6 @@
 """Which scheme each linear node gets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from sharktank_like.bundle.quantize_options import QuantizeOptions
@@ -18,21 +18,37 @@ def plan_schemes(decoder: Decoder, options: QuantizeOptions) -> Plan:
     linear = [name for name, node in nodes.items() if isinstance(node, LinearNode | ExpertsNode)]
     if not options.quantize_head:
         linear.remove("output")
-    names = dict.fromkeys(linear, str(options.scheme))
+    hint = ", and the head needs --quantize-head"
+    names = choose_schemes({node: node for node in linear}, nodes, options, hint)
+    return {node: options.scheme_named(name) for node, name in names.items() if name != "none"}
+
+
+def choose_schemes(
+    layers: Mapping[str, str], others: Iterable[str], options: QuantizeOptions, hint: str = ""
+) -> dict[str, str]:
+    """The name of a scheme for each layer that is not excluded.
+
+    `layers` leads from each name of a layer to the one that it goes by. An exclusion may also
+    match `others`, which are never quantized anyway.
+    """
+    names, known = dict.fromkeys(layers.values(), str(options.scheme)), [*layers, *others]
+    example = next((f"names look like {name}" for name in known if name), "it has no named parts")
     for pattern, name in options.overrides:
-        matched = _matching(pattern, linear)
+        matched = _matching(pattern, layers)
         if not matched:
             raise InputError(
-                f"--override {pattern!r} matches no layer that can be quantized; names look like "
-                f"{linear[0]}, and the head needs --quantize-head"
+                f"--override {pattern!r} matches no layer that can be quantized; {example}{hint}"
             )
-        names |= dict.fromkeys(matched, name)
+        names |= {layers[node]: name for node in matched}
     for pattern in options.exclude:
-        matched = _matching(pattern, nodes)
-        if not matched:
-            raise InputError(f"--exclude {pattern!r} matches no layer; names look like {linear[0]}")
-        names |= dict.fromkeys(matched, "none")
-    return {node: options.scheme_named(name) for node, name in names.items() if name != "none"}
+        if not _matching(pattern, known):
+            raise InputError(f"--exclude {pattern!r} matches no layer; {example}")
+    excluded = {layer for node, layer in layers.items() if is_excluded(node, options)}
+    return {layer: name for layer, name in names.items() if layer not in excluded}
+
+
+def is_excluded(node: str, options: QuantizeOptions) -> bool:
+    return any(_matching(pattern, [node]) for pattern in options.exclude)
 
 
 def _matching(pattern: str, nodes: Iterable[str]) -> list[str]:

@@ -25,6 +25,11 @@ class Statistics:
         """A few of the tokens, drawn evenly."""
         self._lots, self._generator = torch.zeros(0), torch.Generator().manual_seed(0)
 
+    @staticmethod
+    def bytes_for(width: int, *, gram: bool) -> int:
+        """About what one without `drift` holds."""
+        return torch.float32.itemsize * width * (_SAMPLE_TOKENS + (width if gram else 0))
+
     def add(self, x: torch.Tensor, in_float_model: torch.Tensor | None = None) -> None:
         """Both are [tokens, width]."""
         if len(x) == 0:

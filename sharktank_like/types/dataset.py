@@ -20,6 +20,8 @@ FORMAT_VERSION = 1
 INDEX_ENTRY = "__sharktank_like_dataset__"
 NAME, SCHEME = "model_name", "quantization_scheme"
 """Properties that only describe a model."""
+TORCH_MODULE = "torch_module"
+"""The property of a dataset that holds a torch module's tensors, and no decoder."""
 
 _KINDS: dict[str, type[Leaf]] = {
     "primitive": PrimitiveTensor,

@@ -83,7 +83,9 @@ class DynamicScaledQuantizer(Quantizer):
         self.per, self.amax_bound = per, amax_bound
 
     def scale_of(self, x: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
-        if amax is None:
+        if amax is None and x.numel() == 0:  # as for an expert that no token chose
+            amax = x.new_zeros([1] * x.dim())
+        elif amax is None:
             axes = (-1,) if self.per == "token" else tuple(range(x.dim()))
             amax = x.abs().amax(axes, keepdim=True)
         if self.amax_bound is not None:
