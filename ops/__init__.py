@@ -17,11 +17,13 @@ from sharktank_like.ops.tokenwise import (
     scale_channels,
     top_k,
 )
+from sharktank_like.ops.unpaged import attend
 
 __all__ = [
     "activate",
     "add",
     "amax",
+    "attend",
     "cache_write",
     "concatenate",
     "convert",

@@ -4,6 +4,6 @@ IREE hands such code to LLVM almost as it is. Its own lowering of linalg is 7 to
 on quantized weights.
 """
 
-from sharktank_like.ops.kernels.cpu import attention, linear, positions, routing, tokenwise
+from sharktank_like.ops.kernels.cpu import attention, linear, positions, routing, tokenwise, unpaged
 
-__all__ = ["attention", "linear", "positions", "routing", "tokenwise"]
+__all__ = ["attention", "linear", "positions", "routing", "tokenwise", "unpaged"]
