@@ -39,7 +39,7 @@ class ThetaAttention(nn.Module):
 
     @property
     def in_proj_bias(self) -> Tensor | None:
-        biases = [self.q_proj.bias, self.k_proj.bias, self.v_proj.bias]
+        biases = self.q_proj.bias, self.k_proj.bias, self.v_proj.bias
         return None if biases[0] is None else torch.cat(biases)
 
     def forward(
