@@ -17,6 +17,10 @@ Sizes = list[Any]
 """A size that each call chooses is "?". Such sizes count tokens, so any two are taken as equal."""
 
 
+class NoKernelError(InputError):
+    """A call that eager runs and no kernel takes. Export turns to the op's definition."""
+
+
 def is_symbol(x: object) -> bool:
     return hasattr(x, "buffer") and hasattr(x, "trace")
 
@@ -34,12 +38,13 @@ class Check:
 
     def for_export(self, holds: bool, cause: str) -> None:
         if self.is_traced and not holds:
-            raise InputError(f"this call of ops.{self.op} cannot be exported: {cause}")
+            raise NoKernelError(f"this call of ops.{self.op} cannot be exported: {cause}")
 
     def tensor(self, name: str, x: Any, dtypes: Collection[torch.dtype] = FLOATS) -> Sizes:
         if not self.is_traced and isinstance(x, torch.Tensor):
             return list(x.shape)
-        self.for_export(not isinstance(x, torch.Tensor), f"{name} is a plain torch tensor")
+        if isinstance(x, torch.Tensor) or (is_symbol(x) and not self.is_traced):
+            raise NoKernelError(f"ops.{self.op} cannot be exported with a plain torch tensor")
         cause = f"{name} should be a tensor, not {type(x).__name__}"
         self.require(self.is_traced and is_symbol(x), cause)
         sizes = [size if isinstance(size, int) else "?" for size in x.shape]

@@ -82,12 +82,15 @@ def expert_linear(
     `x` is [N, L, k, inputs], and `experts`, int64 [N, L, k], names the matrix for each of its rows.
     """
     inputs = x.float() if quantizer is None else quantize(x, quantizer, amax)
-    results = []
+    results, is_exporting = [], torch.compiler.is_exporting()
     for weight in weights:
         loaded = weight.map_planes(Plane.cached)
-        y = inputs.new_empty(*x.shape[:-1], weight.shape[1])
-        for expert in experts.unique().tolist():
-            rows = experts == expert
-            y[rows] = inputs[rows] @ loaded.decode_rows(slice(expert, expert + 1))[0].float().T
+        y = inputs.new_zeros(*x.shape[:-1], weight.shape[1])
+        for expert in range(weight.shape[0]) if is_exporting else experts.unique().tolist():
+            rows, matrix = experts == expert, loaded.decode_rows(slice(expert, expert + 1))[0]
+            if is_exporting:  # no shape may depend on the choices, so each expert takes every row
+                y = torch.where(rows[..., None], inputs @ matrix.float().T, y)
+            else:
+                y[rows] = inputs[rows] @ matrix.float().T
         results.append(y.to(dtype or x.dtype))
     return results

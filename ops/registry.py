@@ -3,15 +3,20 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from sharktank_like.ops.checks import Check, is_symbol
+from sharktank_like.ops.checks import Check, NoKernelError, is_symbol
 from sharktank_like.support.errors import InputError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Emit = TypeVar("Emit", bound=Callable[..., Any])
+Interceptor = Callable[["Op[..., Any]", dict[str, Any]], Any]
+
+_interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,11 @@ class Kernel:
     drawback: str | None
     """What makes this a slow fallback, if it is one. Export reports it."""
 
+    @classmethod
+    def elsewhere(cls, name: str, drawback: str | None) -> "Kernel":
+        """Names, in the manifest, code that no kernel of ours wrote."""
+        return cls(name, "", 0, lambda *_: None, lambda *_: False, drawback)
+
 
 class Op(Generic[P, R]):
     """Runs its definition on torch tensors. On a trace's symbols, it has a kernel write MLIR."""
@@ -55,7 +65,10 @@ class Op(Generic[P, R]):
         self.kernels: list[Kernel] = []
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        arguments = self.bind(*args, **kwargs)
+        arguments, interceptor = self.bind(*args, **kwargs), _interceptor.get()
+        return self.run(arguments) if interceptor is None else interceptor(self, arguments)
+
+    def run(self, arguments: dict[str, Any]) -> R:
         first, *_ = arguments.values()
         check = Check(self.name, is_traced=is_symbol(first))
         self._check(check, **arguments)
@@ -89,11 +102,11 @@ class Op(Generic[P, R]):
         return register
 
     def kernel_forms(
-        self, backend: str, form_of: Callable[..., str], drawbacks: Mapping[str, str | None]
+        self, backend: str, form_of: Callable[..., str | None], drawbacks: Mapping[str, str | None]
     ) -> Callable[[Emit], Emit]:
         """Registers a function that writes several forms, so that the manifest can tell them apart.
 
-        `form_of` is called like `accepts`, and returns one of the keys of `drawbacks`.
+        `form_of` is called like `accepts`, and returns a key of `drawbacks`, or None to decline.
         """
 
         def accepts(name: str) -> Callable[..., bool]:
@@ -113,7 +126,7 @@ class Op(Generic[P, R]):
             if kernel.backend in target.backends and kernel.accepts(target, **arguments)
         ]
         if not able:
-            raise InputError(f"no kernel for {target.name} accepts this call of {self.name}")
+            raise NoKernelError(f"no kernel for {target.name} accepts this call of {self.name}")
         priority = max(kernel.priority for kernel in able)
         able = [kernel for kernel in able if kernel.priority == priority]
         best, *tied = [kernel for kernel in able if kernel.backend == target.backend] or able
@@ -123,6 +136,16 @@ class Op(Generic[P, R]):
                 f"at priority {priority}; give one a higher priority"
             )
         return best
+
+
+@contextmanager
+def intercepting(interceptor: Interceptor | None) -> Iterator[None]:
+    """Meanwhile, this thread's calls of every op go to `interceptor`."""
+    token = _interceptor.set(interceptor)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
 
 
 def op(check: Callable[..., None]) -> Callable[[Callable[P, R]], Op[P, R]]:

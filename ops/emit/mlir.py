@@ -309,6 +309,12 @@ class Code:
         self.lines.append("}")
 
 
+def quoted(text: str) -> str:
+    """An MLIR string. Whatever a user's text holds, it stays text."""
+    safe = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
+    return f'"{"".join(safe)}"'
+
+
 def _literal(number: float, element: str) -> str:
     if element == "f32":  # as bits, which is exact and can say infinity
         return "0x" + struct.pack(">f", number).hex().upper()

@@ -6,7 +6,7 @@ import operator
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -29,13 +29,13 @@ ELEMENT_TYPES = {
     torch.float8_e5m2: "i8",
     torch.int8: "i8",
     torch.uint8: "i8",
+    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
+    torch.bool: "i1",
+    torch.float64: "f64",
+    torch.complex64: "complex<f32>",
 }
-
-DECODED_AT_EXPORT = (
-    "no kernel reads this layout, so it is slow and large, decoded to floats at export"
-)
 
 
 @dataclass(eq=False)
@@ -102,12 +102,6 @@ class Symbol:
         """Another tensor of the same type."""
         return replace(self, buffer=replace(self.buffer, name=name))
 
-    @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
-        raise InputError(
-            f"{function.__name__} cannot be exported: use sharktank_like.ops in layers"
-        )
-
 
 @dataclass(frozen=True)
 class Recipe:
@@ -132,6 +126,10 @@ class Library:
     """Each one's function and its constants, by name. They are compiled at the end."""
     cpu_features: set[str] = field(default_factory=set)
     """Those whose instructions the kernels name."""
+    functions: dict[str, str] = field(default_factory=dict)
+    """MLIR text of the torch code that turbine has lowered, by name."""
+    constants: dict[str, Leaf] = field(default_factory=dict)
+    """The leaves that torch code reads, and that are in no Theta."""
 
     def affinity(self, device: int) -> str:
         return f"#hal.device.promise<@__device_{device}>"

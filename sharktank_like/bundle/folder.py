@@ -24,6 +24,7 @@ KERNELS = "kernels.json"
 DATASET = "dataset.irpa"
 README = "README.md"
 SELF_CHECK = "self_check.json"
+EXAMPLE = "example.irpa"
 SEAL_ENTRY = "__sharktank_like_seal__"
 
 _OUR_STAGE_FILES = re.compile(
@@ -33,7 +34,7 @@ _OUR_STAGE_FILES = re.compile(
 
 def is_reserved(name: str) -> bool:
     """Whether a bundle may have a file of this name."""
-    fixed = (MANIFEST, PROBES, CONFIG, STEPS, KERNELS, DATASET, README, SELF_CHECK)
+    fixed = (MANIFEST, PROBES, CONFIG, STEPS, KERNELS, DATASET, README, SELF_CHECK, EXAMPLE)
     return name in (*fixed, DEFINITION_FILE, SETTINGS_FILE) or bool(
         _OUR_STAGE_FILES.fullmatch(name)
     )
@@ -82,7 +83,22 @@ class Bundle:
         output = unused_path(folder.with_name(f"{folder.name}-{suffix}"))
         words = [origin.source or str(folder / DATASET), "-o", str(output)]
         flags = [*as_flags(origin.quantization), *as_flags(options)]
+        if (interface := self.manifest.interface) is not None:
+            plan, weights = interface.tensor_parallel_plan, words[0]
+            if origin.source is None:
+                keywords = f"target={options.target!r}" + f", tensor_parallel_plan={plan}" * bool(plan)
+                model = f"stl.load_module(model, {weights!r})"
+                return f"stl.build_module({model}, args, {str(output)!r}, {keywords}, ...)"
+            flags += [f"--submodule={interface.submodule}"] if interface.submodule else []
+            flags += [f"--tensor-parallel-plan={name}={style}" for name, style in plan.items()]
         return shlex.join(["sharktank-like", "build", *words, *flags])
+
+    def require_language_model(self) -> None:
+        if self.manifest.interface is not None:
+            raise InputError(
+                f"{self.folder} holds a torch module, not one of our decoders, so it has no cache "
+                "to generate or score with; call it through sharktank_like.CompiledModule"
+            )
 
     def require_compiled(self) -> None:
         compilation = self.manifest.compilation

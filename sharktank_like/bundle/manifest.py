@@ -9,8 +9,12 @@ from sharktank_like.support.irpa import TensorType
 
 FORMAT_VERSION = 1
 MODULE_NAME = "module"
+FORWARD = "forward"
+"""The entry of a torch module."""
 TOKENS_PER_CALL = 512
 """The most that the runtime puts in a row of one call, which bounds scratch memory."""
+ANY = "?"
+"""In the shape of a result: a size that follows from those of the arguments."""
 ABI_TYPE_NAMES = {
     "float32": "f32",
     "float16": "f16",
@@ -19,8 +23,11 @@ ABI_TYPE_NAMES = {
     "float8_e4m3fnuz": "f8E4M3FNUZ",
     "float8_e5m2": "f8E5M2",
     "int8": "i8",
+    "uint8": "i8",
+    "int16": "i16",
     "int32": "i32",
     "int64": "i64",
+    "bool": "i1",
 }
 """What IREE calls the types of ports."""
 
@@ -60,6 +67,7 @@ class TapPiece:
 
     result: int
     columns: Extent
+    """None of them stands for all, where their number is not fixed."""
     position: int
     """Where these columns belong in the whole."""
 
@@ -153,7 +161,41 @@ class Compilation:
 
 
 @dataclass(frozen=True)
+class FreeSize:
+    """A size of an argument, which is `factor * root + offset` for a root that each call chooses."""
+
+    root: str
+    factor: int
+    offset: int
+    least: int
+    most: int | None
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How a torch module is called. Its one entry takes and gives the tensors in a flat list."""
+
+    parameters: tuple[str, ...]
+    """The names of those that may be given by position."""
+    positional: int
+    """How many of them the example gave so."""
+    arguments: dict[str, Any]
+    """The structure of each, by name; see `structure`."""
+    result: Any
+    sizes: dict[str, FreeSize]
+    """By their names in the entry's ports."""
+    index_limits: dict[str, int]
+    """For the ports that index a table, how many rows that has."""
+    source: str | None = None
+    """The Hugging Face model that it is, or is a `submodule` of."""
+    submodule: str | None = None
+    tensor_parallel_plan: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Manifest:
+    """In a torch module's bundle, what concerns tokens and the cache is 0 or empty."""
+
     format_version: int
     origin: Origin
     options: ExportOptions
@@ -180,6 +222,8 @@ class Manifest:
     """How many linear layers are stored each way."""
     cpu_features: tuple[str, ...] | None = None
     """Those whose instructions the kernels name. None if export did not record them."""
+    interface: Interface | None = None
+    """Only of a torch module."""
 
     def describe_scheme(self) -> str:
         at_export = self.origin.quantization.scheme

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from sharktank_like.bundle.manifest import Port, Signature
+from sharktank_like.bundle.manifest import ANY, Port, Signature
 from sharktank_like.export.functions import format_function
 from sharktank_like.export.views import FENCE, VIEW, FencedTrace
 from sharktank_like.ops.emit.mlir import Size, Value
@@ -62,7 +62,7 @@ class EntryPoint(FencedTrace):
         return self._format(returned), Signature(tuple(self._arguments), ports)
 
     def _port(self, name: str, buffer: Buffer) -> Port:
-        shape = tuple(self._letters[s] if isinstance(s, Value) else s for s in buffer.shape)
+        shape = tuple(self._letters.get(s, ANY) if isinstance(s, Value) else s for s in buffer.shape)
         return Port(name, dtype_name(buffer.dtype), shape)
 
     def _format(self, views: list[str]) -> str:

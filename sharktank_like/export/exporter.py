@@ -35,6 +35,7 @@ from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import as_flags
 from sharktank_like.support.outputs import write_json
 from sharktank_like.support.reporting import timed
+from sharktank_like.types.tensors import Leaf
 
 
 def export_model(
@@ -139,9 +140,13 @@ def _layer_formats(model: Model) -> dict[str, int]:
     for name, node in model.decoder.nodes().items():
         weight, inputs = (model.theta.optional_tensor(name, key) for key in ("weight", "q_input"))
         if weight is not None and "q_input" in node.slots():
-            without_shape = re.sub(r"\[[\d, ]*\]", "", weight.describe(), count=1)
-            formats[without_shape + (f"; inputs {inputs.describe()}" if inputs else "")] += 1
+            formats[describe_format(weight, inputs)] += 1
     return dict(formats.most_common())
+
+
+def describe_format(weight: Leaf, inputs: Leaf | None) -> str:
+    without_shape = re.sub(r"\[[\d, ]*\]", "", weight.describe(), count=1)
+    return without_shape + (f"; inputs {inputs.describe()}" if inputs else "")
 
 
 def _seal(origin: Origin, plan: StagePlan, suffix: str) -> str:

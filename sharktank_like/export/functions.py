@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sharktank_like.export.collectives import Communicator, interleave
 from sharktank_like.models.step import Step
+from sharktank_like.ops.checks import NoKernelError
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Buffer, Library, Symbol, Trace
 from sharktank_like.types.quantizers import Quantizer
@@ -45,6 +47,15 @@ class Outputs:
         taps = {name: theirs(symbol) for name, symbol in self.taps.items()}
         return Outputs([theirs(symbol) for symbol in self.results], taps)
 
+    def measure(self, caller: Trace) -> None:
+        """After a call: reads off the results each size that the function worked out itself."""
+        for buffer in self.buffers:
+            shape = list(buffer.shape)
+            for axis, size in enumerate(shape):
+                if isinstance(size, Value) and size.code is not caller:
+                    shape[axis] = _size_of(caller, buffer, axis, size.largest)
+            buffer.shape = tuple(shape)
+
 
 class _RankPart:
     """One rank's arguments, code and results."""
@@ -64,6 +75,8 @@ class _RankPart:
 
         step = Step(tap=tap, all_reduce=self.communicator.all_reduce if size > 1 else None)
         results = body(trace.device, theta, step, dict(self.inputs))
+        if not all(isinstance(x, Symbol) for x in (*results, *taps.values())):
+            raise NoKernelError("the layer gives a tensor that none of our ops made")
         trace.flush()
         self._updated = [x for x, name in on_entry.items() if x.buffer.name != name]
         self.returned = Outputs([*self._updated, *results], taps if with_taps else {})
@@ -76,6 +89,22 @@ class _RankPart:
         received = self.returned.seen_from(caller, self.inputs, inputs)
         outputs = Outputs(received.results[len(self._updated) :], received.taps)
         return [buffer.name for buffer in received.buffers], outputs
+
+
+def _trace_rank(
+    library: Library, rank: int, size: int, body: Body, theta: Theta, like: Inputs, with_taps: bool
+) -> _RankPart:
+    """Symbols are quick, but only our ops take them. Other code goes through `torch.export`."""
+
+    def through_torch(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Symbol]:
+        from sharktank_like.export.graphs.layers import trace_through_torch  # slow to import
+
+        return trace_through_torch(body, trace, theta, step, given)
+
+    with suppress(TypeError, AttributeError, NoKernelError):
+        return _RankPart(Trace(library, rank), size, body, theta, like, with_taps)
+    trace = Trace(library, rank)
+    return _RankPart(trace, size, through_torch, theta, like, with_taps)
 
 
 class Function:
@@ -93,7 +122,7 @@ class Function:
     ) -> None:
         self.name = name
         self._parts = [
-            _RankPart(Trace(library, rank), len(like), body, theta, inputs, with_taps)
+            _trace_rank(library, rank, len(like), body, theta, inputs, with_taps)
             for rank, (theta, inputs) in enumerate(zip(thetas, like, strict=True))
         ]
         self.traces = [part.trace for part in self._parts]
@@ -124,6 +153,8 @@ class Function:
         caller.lines.append(
             f"{results} = util.call @{self.name}({names}) : ({types}) -> ({self._result_types})"
         )
+        for _, outputs in received:
+            outputs.measure(caller)
         return [outputs for _, outputs in received]
 
 
@@ -151,13 +182,18 @@ def mirror(trace: Trace, given: Symbol | Value) -> Symbol | Value:
     name = trace.new_name()
     if isinstance(given, Value):
         return Value(trace, name, given.element)
-    shape = list(given.buffer.shape)
-    for axis, size in enumerate(given.buffer.shape):
-        if isinstance(size, Value):
-            text = f"tensor.dim {name}, {trace.index(axis)} : {given.buffer.type}"
-            own = shape[axis] = trace.op(text, "index")
-            own.largest = size.largest
-    return Symbol(trace, Buffer(name, tuple(shape), given.dtype), given.columns)
+    buffer = replace(given.buffer, name=name)
+    buffer.shape = tuple(
+        _size_of(trace, buffer, axis, size.largest) if isinstance(size, Value) else size
+        for axis, size in enumerate(buffer.shape)
+    )
+    return Symbol(trace, buffer, given.columns)
+
+
+def _size_of(trace: Trace, buffer: Buffer, axis: int, largest: int) -> Value:
+    size = trace.op(f"tensor.dim {buffer.name}, {trace.index(axis)} : {buffer.type}", "index")
+    size.largest = largest
+    return size
 
 
 def storage_of(given: Symbol | Value) -> Buffer | Value:

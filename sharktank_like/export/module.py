@@ -17,6 +17,7 @@ from sharktank_like.bundle.manifest import (
 from sharktank_like.export.entries import EntryPoint
 from sharktank_like.export.functions import Body, Function, Inputs, Outputs, structure_of, types_of
 from sharktank_like.export.outlining import OutlinedBlock
+from sharktank_like.ops.emit.mlir import quoted
 from sharktank_like.ops.emit.specialization import KernelSources
 from sharktank_like.ops.emit.tracing import Buffer, Library, Recipe, Symbol
 from sharktank_like.ops.kernels import cpu, gpu  # noqa: F401 (registers the kernels)
@@ -109,7 +110,8 @@ class ModuleBuilder:
             if buffer not in numbers:
                 numbers[buffer] = len(everything)
                 everything[f"{tap.name}@{tap.rank}"] = buffer
-            columns = Extent.of(tap.symbol.columns or range(tap.symbol.width))
+            width = tap.symbol.shape[-1] if tap.symbol.shape else None
+            columns = Extent.of(tap.symbol.columns or range(width if isinstance(width, int) else 0))
             pieces[tap.name].append(TapPiece(numbers[buffer], columns, tap.position))
         devices = {tap.symbol.buffer: tap.rank for tap in taps}
         self._texts[entry.name], signature = entry.finish(everything, devices)
@@ -124,7 +126,7 @@ class ModuleBuilder:
             binaries = compile_kernels(self.library.triton_kernels, CHIPS[self.library.target.name])
         declarations = [
             f"util.global private @{self._global(rank, name)}{self.library.placed_on(rank)} = "
-            f"#flow.parameter.named<{_quoted(self._scopes[rank])}::{_quoted(name)}> "
+            f"#flow.parameter.named<{quoted(self._scopes[rank])}::{quoted(name)}> "
             f": {Buffer('', plane.shape, plane.dtype).type}"
             for rank, planes in enumerate(self._planes)
             for name, plane in planes.items()
@@ -134,7 +136,8 @@ class ModuleBuilder:
             *self.library.executables.values(),
             *(b.executable for b in binaries.values()),
         ]
-        parts = [*executables, "\n".join(declarations), *self._texts.values()]
+        functions = [*self.library.functions.values(), *self._texts.values()]
+        parts = [*executables, "\n".join(declarations), *functions]
         with replacing(path) as temporary:
             text = "\n\n".join([f"module @{MODULE_NAME} {{", *parts, "}\n"])
             temporary.write_text(text, encoding="utf-8")
@@ -162,14 +165,15 @@ class ModuleBuilder:
         return self._outlined[block, with_taps]
 
     def _global(self, rank: int, name: str) -> str:
-        return _quoted(f"rank{rank}.{name}" if self.library.device_count > 1 else name)
+        return quoted(f"rank{rank}.{name}" if self.library.device_count > 1 else name)
 
     def _load(
         self, entry: EntryPoint, rank: int, recipe: Recipe, theta: Theta, prefix: str
     ) -> Symbol:
         name, planes = f"{prefix}{'+'.join(recipe.leaf_names)}:{recipe.form}", self._planes[rank]
         if name not in planes:
-            planes[name] = recipe.pack(*map(theta.tensor, recipe.leaf_names))
+            leaves = (self.library.constants.get(n) or theta.tensor(n) for n in recipe.leaf_names)
+            planes[name] = recipe.pack(*leaves)
         symbol = entry.new(planes[name].shape, planes[name].dtype)
         source = f"@{self._global(rank, name)} : {symbol.buffer.type}"
         entry.lines.append(f"{symbol.buffer.name} = util.global.load {source}")
@@ -203,9 +207,3 @@ def report_kernels(modules: Sequence[ModuleBuilder]) -> tuple[KernelChoice, ...]
             names = dict.fromkeys(weight.partition(": ")[0] for weight in choice.weights)
             notice(f"{choice.drawback}: {', '.join(names) or choice.op}")
     return choices
-
-
-def _quoted(text: str) -> str:
-    """An MLIR string. Whatever a tensor is called, its name stays text."""
-    safe = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
-    return f'"{"".join(safe)}"'

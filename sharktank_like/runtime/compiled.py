@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.bundle.folder import Bundle
-from sharktank_like.bundle.manifest import Manifest
+from sharktank_like.bundle.manifest import Manifest, Stage
 from sharktank_like.runtime.calls import Call, Engine, Kind, Limits, Scores
 from sharktank_like.runtime.devices import Placement
-from sharktank_like.runtime.drivers import require_own_driver
+from sharktank_like.runtime.drivers import Devices, require_own_driver
 from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.session import Program, Session, load_archive
 from sharktank_like.support.errors import InputError
@@ -17,6 +17,21 @@ from sharktank_like.support.tokenizer import Tokenizer
 
 _KINDS: tuple[Kind, ...] = ("prefill", "decode", "score")
 _CPU_TOKENS_PER_PREFILL = 256  # more would be no faster
+
+
+def load_program(
+    bundle: Bundle, stage: Stage, devices: Devices, vmfb: Path, *, any_weights: bool = False
+) -> Program:
+    require_own_driver(devices.driver)
+    bundle.require_files(stage)
+    if not any_weights:
+        bundle.require_own_weights(stage)
+    try:
+        archives = {d.scope: load_archive(bundle.folder / d.archive) for d in stage.devices}
+        return Program(vmfb, archives, devices)
+    except (RuntimeError, ValueError) as error:
+        remedy = f"to build it for this CPU, run `{bundle.rebuild_command()}`"
+        raise InputError(f"{error}; {remedy}") from None
 
 
 def limits_of(manifest: Manifest) -> Limits:
@@ -41,6 +56,7 @@ class CompiledEngine(Engine):
         any_weights: bool = False,
     ) -> None:
         """Loads `stages`, or all. `stand_ins` is a folder of modules compiled for this CPU."""
+        bundle.require_language_model()
         bundle.require_compiled()
         manifest = bundle.manifest
         self.limits, self.end_tokens = limits_of(manifest), manifest.end_tokens
@@ -75,17 +91,8 @@ class CompiledEngine(Engine):
 
     def _load_stage(self, bundle: Bundle, number: int) -> Session:
         stage, devices = bundle.manifest.stages[number], self.devices[number]
-        require_own_driver(devices.driver)
-        bundle.require_files(stage)
-        if not self._any_weights:
-            bundle.require_own_weights(stage)
         vmfb = (self._stand_ins or bundle.folder) / stage.vmfb
-        try:
-            archives = {d.scope: load_archive(bundle.folder / d.archive) for d in stage.devices}
-            program = Program(vmfb, archives, devices)
-        except (RuntimeError, ValueError) as error:
-            remedy = f"to build it for this CPU, run `{bundle.rebuild_command()}`"
-            raise InputError(f"{error}; {remedy}") from None
+        program = load_program(bundle, stage, devices, vmfb, any_weights=self._any_weights)
         return Session(stage, program, bundle.manifest.kv_cache_dtype)
 
     def new_cache(self, page_count: int) -> list[list[Any]]:

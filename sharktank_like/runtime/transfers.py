@@ -17,8 +17,11 @@ TYPES = {  # IREE's type, and the numpy type that carries its bits
     "float8_e4m3fnuz": (rt.HalElementType.FLOAT_8_E4M3_FNUZ, np.uint8),
     "float8_e5m2": (rt.HalElementType.FLOAT_8_E5M2, np.uint8),
     "int8": (rt.HalElementType.INT_8, np.int8),
+    "uint8": (rt.HalElementType.INT_8, np.uint8),
+    "int16": (rt.HalElementType.INT_16, np.int16),
     "int32": (rt.HalElementType.INT_32, np.int32),
     "int64": (rt.HalElementType.INT_64, np.int64),
+    "bool": (rt.HalElementType.BOOL_8, np.bool_),
 }
 ON_DEVICE = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from sharktank_like.bundle.manifest import CachePiece, Extent, Probe
+from sharktank_like.bundle.manifest import CachePiece, Extent, Probe, TapPiece
 from sharktank_like.types.planes import Plane
 
 
@@ -17,10 +17,7 @@ class Observation:
     def add(self, probe: Probe, results: Mapping[str, Plane], caches: Sequence[CachePiece]) -> None:
         planes = [results[port.name] for port in probe.signature.results]
         for name, pieces in probe.taps.items():
-            self._pieces[name] = [
-                (piece.position, planes[piece.result].narrow(-1, piece.columns.span))
-                for piece in pieces
-            ]
+            self._pieces[name] = [(piece.position, _part(planes, piece)) for piece in pieces]
         self._caches += [(cache, results[cache.name]) for cache in caches]
 
     def pieces(self, name: str) -> list[tuple[int, torch.Tensor]]:
@@ -29,7 +26,8 @@ class Observation:
 
     def tap(self, name: str) -> torch.Tensor:
         pieces = dict(self.pieces(name))
-        return torch.cat([pieces[position] for position in sorted(pieces)], -1)
+        parts = [pieces[position] for position in sorted(pieces)]
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0].clone()
 
     def caches(self, block: int) -> Iterator[tuple[Extent, torch.Tensor]]:
         """Each rank's KV heads, and its cache of this block as [pages, 2, heads, the rest]."""
@@ -40,3 +38,8 @@ class Observation:
                     piece.kv_heads,
                     plane.load().unflatten(1, sizes)[:, block - piece.blocks.start],
                 )
+
+
+def _part(planes: Sequence[Plane], piece: TapPiece) -> Plane:
+    plane = planes[piece.result]
+    return plane.narrow(-1, piece.columns.span) if piece.columns.count else plane

@@ -1,5 +1,6 @@
 """Calls an entry through `iree-run-module`, or where that cannot run it, in this process."""
 
+import math
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from sharktank_like.bundle.manifest import Port, Signature
+from sharktank_like.bundle.manifest import ANY, Port, Signature
 from sharktank_like.export.views import ABI_TYPES
 from sharktank_like.runtime.devices import runtime_tool
 from sharktank_like.runtime.drivers import Devices
@@ -49,7 +50,7 @@ class ModuleRunner:
         sizes: dict[int | str, int] = {}
         for port in signature.arguments:
             tensor = arguments[port.name]
-            sizes |= zip(port.shape, tensor.shape, strict=True)
+            sizes |= ((s, n) for s, n in zip(port.shape, tensor.shape, strict=True) if s != n)
             (folder / f"{port.name}.bin").write_bytes(raw_bytes(tensor).data)
             tensor_type = "x".join([*map(str, tensor.shape), ABI_TYPES[tensor.dtype]])
             command.append(f"--input={tensor_type}=@{port.name}.bin")
@@ -100,8 +101,12 @@ class ProgramRunner:
 
 
 def _result(path: Path, port: Port, sizes: Mapping[int | str, int]) -> Plane:
-    shape = tuple(sizes[size] if isinstance(size, str) else size for size in port.shape)
-    dtype = parse_dtype(port.dtype)
+    """A raw file has no shape. Of the sizes that the port does not tell, one takes up the rest."""
+    known, dtype = [sizes.get(size, size) for size in port.shape], parse_dtype(port.dtype)
+    counts = [size if isinstance(size, int) else 1 for size in known]
+    if ANY in known:
+        counts[known.index(ANY)] = path.stat().st_size // (math.prod(counts) * dtype.itemsize)
+    shape = tuple(counts)
     return Plane(
         shape, dtype, lambda: Plane.from_bytes(irpa.map_file(path), dtype, shape, port.name).load()
     )

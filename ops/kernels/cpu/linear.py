@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sharktank_like import ops
-from sharktank_like.ops.emit.tracing import DECODED_AT_EXPORT, Symbol, Trace
+from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, FloatArithmetic
 from sharktank_like.ops.kernels.cpu.dispatch import per_row
 from sharktank_like.ops.kernels.cpu.integers import IntegerArithmetic, has_integer_product
@@ -15,16 +15,17 @@ from sharktank_like.ops.kernels.cpu.pairs import PairArithmetic, has_pair_produc
 from sharktank_like.ops.kernels.cpu.panels import QUAD, DensePanels, Panels, Strip, is_dense
 from sharktank_like.ops.kernels.cpu.product import Product
 from sharktank_like.ops.kernels.cpu.tokenwise import elementwise
-from sharktank_like.ops.kernels.shared.channels import PANEL, for_experts
+from sharktank_like.ops.kernels.shared.channels import PANEL, for_experts, has_known_layout
 from sharktank_like.ops.registry import Target
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
 _DECODE_MOST_TOKENS = 8
+_DECODED = "no kernel reads groups of this size, so they are slow and large, decoded at export"
 _FORMS = {
     **dict.fromkeys(["vector_decode", "int8_decode", "pairs_decode"]),
     **dict.fromkeys(["vector_prefill", "int8_prefill", "pairs_prefill"]),
-    "decoded_to_f32": DECODED_AT_EXPORT,
+    "decoded_to_f32": _DECODED,
 }
 
 
@@ -52,7 +53,9 @@ def _form(
     quantizer: Quantizer | None,
     experts: Symbol | None = None,
     **_: Any,
-) -> str:
+) -> str | None:
+    if not has_known_layout(weights[0]):
+        return None
     arithmetic = _arithmetic(target, weights[0], quantizer)
     phase = "decode" if _is_decode(x, experts) else "prefill"
     return f"{arithmetic}_{phase}" if _is_readable(weights[0]) else "decoded_to_f32"
@@ -102,7 +105,7 @@ def fused_linear(
 ops.expert_linear.kernel_forms("cpu", _form, _FORMS)(for_experts(fused_linear))
 
 
-@ops.embedding.kernel("cpu", "decoded_to_f32", priority=-1, drawback=DECODED_AT_EXPORT)
+@ops.embedding.kernel("cpu", "decoded_to_f32", priority=-1, accepts=lambda target, table, **_: has_known_layout(table), drawback=_DECODED)
 @ops.embedding.kernel("cpu", accepts=lambda target, table, **_: _is_readable(table))
 def panel_lookup(
     trace: Trace, tokens: Symbol, table: InferenceTensor, dtype: torch.dtype, first_token: int

@@ -7,11 +7,11 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
-from sharktank_like.ops.emit.tracing import DECODED_AT_EXPORT, ELEMENT_TYPES, Symbol, Trace
+from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Symbol, Trace
 from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute
 from sharktank_like.ops.kernels.gpu.rounding import row_scales
-from sharktank_like.ops.kernels.gpu.weights import Matrices, Stacked, is_readable, laid_out
-from sharktank_like.ops.kernels.shared.channels import is_scaled_per_channel, round_up
+from sharktank_like.ops.kernels.gpu.weights import Matrices, Stacked, laid_out
+from sharktank_like.ops.kernels.shared.channels import has_known_layout, is_scaled_per_channel, round_up
 from sharktank_like.ops.kernels.shared.elements import nearest_code, to_stored
 from sharktank_like.ops.registry import Target
 from sharktank_like.types.quantizers import Quantizer
@@ -26,7 +26,6 @@ FORMS = {
     "matrix_decoded_fp8": "these 8-bit weights get no fp8 matrix instructions here, "
     "and are decoded inside float products",
     "matrix_rounded_float": "these weights are rounded to the type of the activations",
-    "decoded_at_export": DECODED_AT_EXPORT,
 }
 
 
@@ -36,13 +35,13 @@ def product_form(
     weights: Sequence[InferenceTensor],
     quantizer: Quantizer | None,
     **_: Any,
-) -> str:
+) -> str | None:
     weight = weights[0]
     if isinstance(weight, PrimitiveTensor):
         is_exact = x.dtype in (weight.dtype, torch.float32)
         return "matrix_float" if is_exact else "matrix_rounded_float"
-    if not is_readable(weight):
-        return "decoded_at_export"
+    if not has_known_layout(weight):
+        return None
     if not weight.dtype.is_floating_point:
         return "matrix_decoded_integers"
     both_e4m3 = quantizer is not None and weight.dtype == quantizer.dtype == torch.float8_e4m3fn
@@ -151,7 +150,7 @@ def _first_rows(padded: Symbol, like: Symbol) -> Symbol:
     return compute(padded.trace, "unpad", (*like.shape[:-1], padded.width), padded.dtype, element)
 
 
-@ops.embedding.kernel("gpu")
+@ops.embedding.kernel("gpu", accepts=lambda target, table, **_: has_known_layout(table))
 def lookup(
     trace: Trace, tokens: Symbol, table: InferenceTensor, dtype: torch.dtype, first_token: int
 ) -> Symbol:

@@ -9,8 +9,8 @@ from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute, reduce_rows
-from sharktank_like.ops.kernels.gpu.weights import Matrices, is_readable, laid_out
-from sharktank_like.ops.kernels.shared.channels import for_experts
+from sharktank_like.ops.kernels.gpu.weights import Matrices, laid_out
+from sharktank_like.ops.kernels.shared.channels import for_experts, has_known_layout
 from sharktank_like.ops.registry import Target
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
@@ -24,7 +24,7 @@ def _cannot_be_tiled(
     """On Vulkan, IREE's tiled product is wrong for weights that are decoded in it. With a fixed
     number of rows, it is also unrolled into more code than a driver compiles in minutes."""
     is_float_prefill = x.fixed_rows is None and isinstance(weights[0], PrimitiveTensor)
-    return "matrix" not in target.features and not is_float_prefill and is_readable(weights[0])
+    return "matrix" not in target.features and not is_float_prefill and has_known_layout(weights[0])
 
 
 @ops.fused_linear.kernel("gpu", priority=1, accepts=_cannot_be_tiled)
@@ -46,7 +46,12 @@ def row_sums(
     return results
 
 
-ops.expert_linear.kernel("gpu", "expert_row_sums", drawback=_EXPERTS)(for_experts(row_sums))
+ops.expert_linear.kernel(
+    "gpu",
+    "expert_row_sums",
+    accepts=lambda target, weights, **_: has_known_layout(weights[0]),
+    drawback=_EXPERTS,
+)(for_experts(row_sums))
 
 
 def _multiply(

@@ -21,7 +21,7 @@ from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
-from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
+from sharktank_like.types.tensors import InferenceTensor
 
 DEPTH_MULTIPLE = 32
 """Matrix instructions take whole tiles, so inputs are padded to a multiple of this."""
@@ -30,11 +30,6 @@ DEPTH_MULTIPLE = 32
 def is_grouped(weight: InferenceTensor) -> bool:
     layout = getattr(weight, "layout", None)
     return isinstance(layout, ScaledLayout | GroupedLayout) and not is_scaled_per_channel(weight)
-
-
-def is_readable(weight: InferenceTensor) -> bool:
-    layout = getattr(weight, "layout", None)
-    return isinstance(weight, PrimitiveTensor) or isinstance(layout, ScaledLayout | GroupedLayout)
 
 
 class Stacked:

@@ -9,11 +9,11 @@ import torch
 from torch.nn import functional
 
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.types.layouts import WHOLE, ScaledLayout
+from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import CODE_TYPES
-from sharktank_like.types.tensors import InferenceTensor
+from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
 PANEL = 32
 """Each matrix is padded to a multiple of this many output channels."""
@@ -85,6 +85,12 @@ def pad_columns(data: torch.Tensor, width: int) -> torch.Tensor:
         return data
     bits = data.view(_INTEGERS[data.dtype.itemsize])
     return functional.pad(bits, (0, width - data.shape[-1])).view(data.dtype)
+
+
+def has_known_layout(weight: InferenceTensor) -> bool:
+    """Any other is a user's, and is left to their kernel or to the op's definition."""
+    layout = getattr(weight, "layout", None)
+    return isinstance(weight, PrimitiveTensor) or isinstance(layout, ScaledLayout | GroupedLayout)
 
 
 def is_scaled_per_channel(weight: InferenceTensor) -> bool:

@@ -12,7 +12,7 @@ from sharktank_like.bundle.manifest import TOKENS_PER_CALL
 from sharktank_like.ops.emit.mlir import Size
 from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Symbol, Trace
 from sharktank_like.ops.kernels.gpu.linear import FORMS, product_form
-from sharktank_like.ops.kernels.shared.channels import for_experts, is_scaled_per_channel
+from sharktank_like.ops.kernels.shared.channels import for_experts, has_known_layout, is_scaled_per_channel
 from sharktank_like.ops.kernels.triton.chips import Tiles
 from sharktank_like.ops.kernels.triton.launch import chip_of, count_tiles, launch, strided
 from sharktank_like.ops.kernels.triton.programs import product, routing
@@ -96,8 +96,8 @@ class OpenProduct:
         )
 
 
-def _form(target: Target, weights: Sequence[InferenceTensor], **arguments: Any) -> str:
-    if "group_index" in weights[0].planes:
+def _form(target: Target, weights: Sequence[InferenceTensor], **arguments: Any) -> str | None:
+    if has_known_layout(weights[0]) and "group_index" in weights[0].planes:
         return "matrix_indexed_groups"
     return product_form(target, weights=weights, **arguments)
 
@@ -168,7 +168,7 @@ def _sorted_rows(experts: Symbol, count: int) -> dict[str, Symbol]:
     return trace.memo[experts.buffer, count]
 
 
-@ops.embedding.kernel("triton")
+@ops.embedding.kernel("triton", accepts=lambda target, table, **_: has_known_layout(table))
 def lookup(
     trace: Trace, tokens: Symbol, table: InferenceTensor, dtype: torch.dtype, first_token: int
 ) -> Symbol:

@@ -1,6 +1,9 @@
 """Downloads from the Hugging Face hub."""
 
+import glob
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from sharktank_like.checkpoints.hf.adapters import ADAPTER_CONFIG, refuse_adapter
@@ -51,10 +54,8 @@ def snapshot_in(folder: Path) -> Path:
 def download(name: str, *, weights: bool = True) -> Path:
     """Fetches what we need of a model into the hub's cache, and returns the folder."""
     import huggingface_hub
-    from huggingface_hub import errors
 
-    not_here = f"{name} is not a file or folder here"
-    try:
+    with _explaining_errors(name):
         config = _download_config(name)
         if not weights:
             return config.parent
@@ -70,6 +71,30 @@ def download(name: str, *, weights: bool = True) -> Path:
                 for shard in indexed_files(path):
                     huggingface_hub.hf_hub_download(name, shard.name)
         return folder
+
+
+def download_weights(name: str, candidates: list[str]) -> Path:
+    """Fetches the first of these files that the model has; for an index, its shards too."""
+    import huggingface_hub
+
+    with _explaining_errors(name):
+        for file in candidates:
+            patterns = ["config.json", ADAPTER_CONFIG, glob.escape(file)]
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+            if (folder / file).exists():
+                for shard in indexed_files(folder / file) if file.endswith(".json") else ():
+                    huggingface_hub.hf_hub_download(name, shard.name)
+                break
+        return folder
+
+
+@contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    not_here = f"{name} is not a file or folder here"
+    try:
+        yield
     except errors.GatedRepoError:
         raise InputError(
             f"{name} is a gated model: accept its terms on its hub page, then run `hf auth login`"

@@ -1,0 +1,163 @@
+"""Loads a Hugging Face model that is not one of our decoders, as a module for `torch.export`.
+
+transformers is never shown the folder. It gets a config without the keys that name code, and
+tensors that we have read, so that nothing else in a checkpoint can act.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sharktank_like.checkpoints.hf import hub
+from sharktank_like.checkpoints.hf.adapters import check_for_adapter, refuse_lora_tensors
+from sharktank_like.checkpoints.hf.folder import named_weights, read_config
+from sharktank_like.checkpoints.hf.module_classes import (
+    blaming_the_checkpoint,
+    choose_class,
+    import_transformers,
+    quietly,
+)
+from sharktank_like.checkpoints.hf.module_inputs import USE_BUILD_MODULE, example_inputs
+from sharktank_like.checkpoints.hf.safetensors_files import read_safetensors
+from sharktank_like.checkpoints.sources import name_of
+from sharktank_like.checkpoints.torch.files import read_torch_folder
+from sharktank_like.models.families import FAMILIES
+from sharktank_like.support.arguments import as_path, as_text, as_whole
+from sharktank_like.support.errors import InputError, raise_problems
+from sharktank_like.support.files import PathLike
+from sharktank_like.support.reporting import notice
+from sharktank_like.types.tensors import PrimitiveTensor
+
+_WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
+_MOST_NAMES = 4
+
+
+@dataclass(frozen=True)
+class HubModule:
+    """For `torch.export.export(module, (), kwargs, dynamic_shapes=dynamic_shapes, strict=False)`."""
+
+    module: torch.nn.Module
+    name: str
+    kwargs: dict[str, Any]
+    dynamic_shapes: dict[str, Any]
+
+
+def is_torch_module(source: object) -> bool:
+    """What cannot be read is not one, so that `load` gets to say what is wrong with it."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    try:
+        model_type = read_config(_config_folder(source) / "config.json").get("model_type")
+    except (InputError, OSError):
+        return False
+    return isinstance(model_type, str) and model_type not in FAMILIES
+
+
+def load_hub_module(
+    source: PathLike, submodule: str | None = None, *, max_seq_len: int | None = None
+) -> HubModule:
+    """In f32 and eval mode. `submodule` is a path such as `encoder` or `model.encoder`."""
+    if submodule is not None:
+        submodule = as_text(submodule, "submodule")
+    if max_seq_len is not None and (max_seq_len := as_whole(max_seq_len, "max_seq_len")) < 2:
+        raise InputError(f"--max-seq-len is 2 or more, not {max_seq_len}")
+    folder, name = _config_folder(source), name_of(source)
+    settings = read_config(folder / "config.json")
+    if not isinstance(settings.get("model_type"), str):
+        settings.refuse("model_type", "it should name the kind of model")
+    import_transformers(settings)
+    with quietly():
+        kind, config = choose_class(settings, name)  # refuses before the weights are downloaded
+        if hub.is_name(source):
+            named = named_weights(folder)
+            folder = hub.download_weights(str(source), [named] if named else _WEIGHT_FILES)
+        model, outcome = _instantiate(kind, config, _read_weights(folder), name)
+        module = model if submodule is None else _find_submodule(model, submodule)
+        _check_weights(model, module, outcome, name)
+        with blaming_the_checkpoint(f"we have no example that {name} takes", USE_BUILD_MODULE):
+            kwargs, shapes = example_inputs(module, getattr(module, "config", config), max_seq_len)
+            module(**kwargs)  # here a failure is easier to read than from inside torch.export
+    return HubModule(module, f"{name} ({submodule})" if submodule else name, kwargs, shapes)
+
+
+def _config_folder(source: PathLike) -> Path:
+    if hub.is_name(source):
+        return hub.download(str(source), weights=False)
+    return hub.snapshot_in(as_path(source, "the source"))
+
+
+def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
+    check_for_adapter(folder)
+    named, has_safetensors = named_weights(folder), any(folder.glob("model*.safetensors*"))
+    if not named and not has_safetensors and any(folder.glob("pytorch_model*.bin*")):
+        tensors = read_torch_folder(folder)
+    else:
+        tensors = read_safetensors(folder, named)
+    refuse_lora_tensors(tensors, folder)
+    return {name: t.as_torch() for name, t in tensors.items() if isinstance(t, PrimitiveTensor)}
+
+
+def _instantiate(
+    kind: Any, config: Any, weights: dict[str, torch.Tensor], name: str
+) -> tuple[Any, dict[str, Any]]:
+    """With no attention named, transformers takes SDPA where the model has it."""
+    with blaming_the_checkpoint(f"transformers cannot load {name} as {kind.__name__}"):
+        model, outcome = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=weights,
+            dtype=torch.float32,
+            use_kernels=False,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # its own error only points to its log
+            output_loading_info=True,
+        )
+    for part in model.modules():  # not every forward takes it as a keyword
+        if getattr(getattr(part, "config", None), "use_cache", False):
+            part.config.use_cache = False
+    return model.eval().requires_grad_(False), outcome
+
+
+def _find_submodule(model: Any, path: str) -> torch.nn.Module:
+    if path == "encoder" and model.config.is_encoder_decoder and model.get_encoder() is not model:
+        return model.get_encoder()
+    try:
+        return model.get_submodule(path)
+    except AttributeError:
+        choices = [
+            name
+            for name, part in model.named_modules()
+            if name and hasattr(part, "main_input_name")
+        ]
+        if model.config.is_encoder_decoder:
+            choices.insert(0, "encoder")
+        choices += [name for name, _ in model.named_children()]
+        raise InputError(
+            f"{type(model).__name__} has no submodule {path!r}; "
+            f"choose from {', '.join(dict.fromkeys(choices))}"
+        ) from None
+
+
+def _check_weights(model: Any, module: torch.nn.Module, outcome: dict[str, Any], name: str) -> None:
+    """transformers fills what is missing with random numbers. Outside `module`, that is harmless."""
+    own = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    idle = {key for key, t in model.state_dict(keep_vars=True).items() if id(t) not in own}
+    problems = [f"{key} is missing" for key in sorted(outcome["missing_keys"]) if key not in idle]
+    problems += [
+        f"{key} has the shape {list(stored)}, not {list(expected)}"
+        for key, stored, expected in sorted(outcome["mismatched_keys"])
+        if key not in idle
+    ]
+    raise_problems(f"the weights of {name} do not fit {type(model).__name__}", problems)
+    if unused := sorted(outcome["unexpected_keys"]):
+        more = f" and {len(unused) - _MOST_NAMES} more" if len(unused) > _MOST_NAMES else ""
+        listed = ", ".join(unused[:_MOST_NAMES]) + more
+        notice(f"{type(model).__name__} does not use these weights of {name}: {listed}")
