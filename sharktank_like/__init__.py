@@ -1,4 +1,4 @@
-"""Turns an LLM checkpoint into a quantized IREE module, and validates it against eager torch.
+"""Turns a checkpoint or a torch module into a quantized IREE module, and validates it against eager torch.
 
 Names load when first used, so that running a bundle never imports torch.
 """
@@ -14,10 +14,15 @@ if TYPE_CHECKING:
     from sharktank_like.building.inspecting import inspect as inspect
     from sharktank_like.building.measuring import benchmark as benchmark
     from sharktank_like.building.measuring import perplexity as perplexity
+    from sharktank_like.building.modules import build_module as build_module
     from sharktank_like.building.validating import validate_bundle as validate_bundle
     from sharktank_like.checkpoints.sources import load as load
+    from sharktank_like.quantization.module_datasets import load_module as load_module
+    from sharktank_like.quantization.module_datasets import to_dataset as to_dataset
+    from sharktank_like.quantization.modules import quantize_module as quantize_module
     from sharktank_like.quantization.schemes import quantize as quantize
     from sharktank_like.runtime.llm import LLM as LLM
+    from sharktank_like.runtime.module import CompiledModule as CompiledModule
     from sharktank_like.support.errors import InputError as InputError
     from sharktank_like.support.errors import ValidationError as ValidationError
     from sharktank_like.types.dataset import Dataset as Dataset
@@ -29,6 +34,7 @@ if TYPE_CHECKING:
     from sharktank_like.validation.layer import validate_layer as validate_layer
 
 _HOMES = {
+    "CompiledModule": "runtime.module",
     "Dataset": "types.dataset",
     "DynamicScaledQuantizer": "types.quantizers",
     "InputError": "support.errors",
@@ -40,12 +46,16 @@ _HOMES = {
     "ValidationError": "support.errors",
     "benchmark": "building.measuring",
     "build": "building.bundles",
+    "build_module": "building.modules",
     "compile_bundle": "building.compiling",
     "export_bundle": "building.exporting",
     "inspect": "building.inspecting",
     "load": "checkpoints.sources",
+    "load_module": "quantization.module_datasets",
     "perplexity": "building.measuring",
     "quantize": "quantization.schemes",
+    "quantize_module": "quantization.modules",
+    "to_dataset": "quantization.module_datasets",
     "validate_bundle": "building.validating",
     "validate_layer": "validation.layer",
 }

@@ -93,6 +93,17 @@ def add_export(parser: argparse.ArgumentParser) -> None:
     add_switch(group, "--skip-decode", "leave out the decode entries")
 
 
+def add_module(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a Hugging Face model that is not one of our decoders")
+    group.add_argument("--submodule", metavar="NAME", help="take only this part, such as encoder")
+    group.add_argument(
+        "--tensor-parallel-plan",
+        action="append",
+        metavar="PATTERN=STYLE",
+        help="split these linear layers colwise or rowwise, as in 'layers.*.up=colwise'; repeatable",
+    )
+
+
 def add_placement(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running")
     group.add_argument(

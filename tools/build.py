@@ -4,6 +4,7 @@ import argparse
 
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.folder import Bundle
+from sharktank_like.bundle.module_options import ModuleOptions
 from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.tools import _arguments as arguments
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_prompts(parser, "what to validate on and complete")
     add_quantization(parser)
     arguments.add_export(parser)
+    arguments.add_module(parser)
     arguments.add_placement(parser)
 
 
@@ -27,13 +29,14 @@ def run(args: argparse.Namespace) -> None:
     from sharktank_like.building.samples import sample_completion
 
     prompt = arguments.prompt_of(args.prompt)
-    options = arguments.given(args, QuantizeOptions, ExportOptions, Placement)
+    options = arguments.given(args, QuantizeOptions, ModuleOptions, ExportOptions, Placement)
     source = arguments.with_config(args, args.source, args.output)
     report = build(
         source, args.output, prompt=prompt, compiler_flags=args.compiler_flags, **options
     )
     placement = Placement(args.device, args.threads)
-    sample = sample_completion(args.output, prompt, placement)
+    bundle = Bundle(args.output)
+    sample = None if bundle.manifest.interface else sample_completion(args.output, prompt, placement)
     lines = [
         str(report),
         "",
@@ -42,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     ]
     record = {**report.to_json(), "bundle": args.output, "sample": sample and vars(sample)}
     show(args, record, "\n".join(lines))
-    suggest_running(Bundle(args.output), placement)
+    suggest_running(bundle, placement)
 
 
 main = Command(__doc__, add_arguments, run, takes_compiler_flags=True)

@@ -3,6 +3,7 @@
 import argparse
 
 from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.module_options import ModuleOptions
 from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.support.errors import InputError
 from sharktank_like.tools import _arguments as arguments
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_switch(parser, "--shapes-only", "read only config.json, and write no parameters")
     add_quantization(parser, default_scheme="none")
     arguments.add_export(parser)
+    arguments.add_module(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         shapes_only=args.shapes_only,
         output_mlir=args.output_mlir,
         output_config=args.output_config,
-        **arguments.given(args, QuantizeOptions, ExportOptions),
+        **arguments.given(args, QuantizeOptions, ModuleOptions, ExportOptions),
     )
     show(args, exported.to_json(), str(exported))
     suggest("compile", output)

@@ -1,23 +1,21 @@
-"""`export` and `build`: the steps from a source to a bundle, and the bundle's safe arrival."""
+"""`export` and `build`: the steps from a source to a bundle."""
 
 import platform
-import re
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from sharktank_like import ops
+from sharktank_like.building.finishing import compile_step, finish
 from sharktank_like.building.origin import prepare, prepare_shapes
-from sharktank_like.building.readme import write_readme
 from sharktank_like.building.steps import Steps
 from sharktank_like.bundle.export_options import ExportOptions
-from sharktank_like.bundle.folder import README, SELF_CHECK, STEPS, Bundle, digest_of
-from sharktank_like.bundle.manifest import Compilation, Origin
-from sharktank_like.bundle.publishing import our_files, publish, require_room, staged
+from sharktank_like.bundle.folder import STEPS, Bundle
+from sharktank_like.bundle.manifest import Origin
+from sharktank_like.bundle.module_options import ModuleOptions
+from sharktank_like.bundle.publishing import require_room, staged
 from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.checkpoints.hf.modules import is_torch_module
 from sharktank_like.checkpoints.sources import Source
-from sharktank_like.export.compiler import compile_bundle
 from sharktank_like.export.exporter import export_model
 from sharktank_like.export.targets import choose_target
 from sharktank_like.models.decoder import Model
@@ -27,10 +25,9 @@ from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import Prompt
 from sharktank_like.support import records
 from sharktank_like.support.arguments import as_path, as_texts, take_options
-from sharktank_like.support.errors import InputError, ValidationError
+from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
-from sharktank_like.support.outputs import refuse_overwriting, unused_path
-from sharktank_like.support.reporting import notice
+from sharktank_like.support.outputs import refuse_overwriting
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.validation.bundles import validate_and_record
 from sharktank_like.validation.report import Report
@@ -50,12 +47,19 @@ def build(
     Steps that would give what is in `output` already are skipped.
     A bundle that fails validation raises `ValidationError`, and does not replace `output`.
     """
-    quantization, export, placement = take_options(
-        options, QuantizeOptions, ExportOptions, Placement
+    quantization, own, export, placement = take_options(
+        options, QuantizeOptions, ModuleOptions, ExportOptions, Placement
     )
     output, flags = as_path(output, "the output"), as_texts(compiler_flags, "compiler_flags")
     if not isinstance(source, Dataset):
         refuse_overwriting(source, output)
+        if is_torch_module(source):
+            from sharktank_like.building.modules import build_hub_module  # slow to import
+
+            if prompt is not None:
+                raise InputError("a prompt is for our own decoders; this model gets its own example")
+            return build_hub_module(source, output, quantization, own, export, placement, flags)
+    own.refuse_for_decoder()
 
     with staged(output) as folder:
         steps = Steps(folder, earlier=output)
@@ -63,14 +67,9 @@ def build(
         bundle = _export(steps, model, origin, export)
         require_room(folder, output)
         tokens = choose_prompt(bundle, prompt)
-        _compile(steps, bundle, flags)
+        compile_step(steps, bundle, flags)
         report = _validate(steps, bundle, model, tokens, placement)
-        write_readme(bundle)
-        if not report.passed:
-            kept = _keep_for_study(folder, output.resolve())
-            raise ValidationError(f"validation failed, so the bundle went to {kept}", report)
-        steps.save()
-        _publish(folder, output)
+        finish(steps, bundle, output, report)
     return report
 
 
@@ -91,18 +90,7 @@ def export(
             model, origin = prepare_shapes(source, quantization)
         else:
             model, origin = prepare(source, quantization, steps)
-        write_readme(_export(steps, model, origin, options))
-        steps.save()
-        return _publish(folder, output)
-
-
-def _publish(folder: Path, output: Path) -> Bundle:
-    """A bundle can do without two of its files, so the user's own of those names stay."""
-    for name in {README, SELF_CHECK} - our_files(output):
-        if (output / name).exists() and (folder / name).exists():
-            notice(f"{output / name} is not as we wrote it, so it stays, in place of ours")
-            (folder / name).unlink()
-    return publish(folder, output)
+        return finish(steps, _export(steps, model, origin, options), output)
 
 
 def _export(steps: Steps, model: Model, origin: Origin, options: ExportOptions) -> Bundle:
@@ -114,19 +102,6 @@ def _export(steps: Steps, model: Model, origin: Origin, options: ExportOptions) 
     inputs = origin, model.name, options, target.flags, _kernels(target), triton_version
     steps.run("Exporting", inputs, work)
     return Bundle(steps.folder)
-
-
-def _compile(steps: Steps, bundle: Bundle, flags: Sequence[str]) -> None:
-    def work() -> dict[str, Any]:
-        compile_bundle(bundle, flags)
-        return records.to_json(bundle.manifest.compilation)
-
-    sources = [digest_of(bundle.folder / stage.mlir) for stage in bundle.manifest.stages]
-    uses_files = any(re.search("dump|print|file|spec|library", flag) for flag in flags)
-    inputs = sources, bundle.manifest.target_flags, list(flags)
-    record = steps.run("Compiling", inputs, work, always=uses_files)
-    compilation = records.from_json(Compilation, record, STEPS)
-    bundle.update(replace(bundle.manifest, compilation=compilation))
 
 
 def _validate(
@@ -147,12 +122,3 @@ def _kernels(target: Target) -> list[tuple[str, str, int]]:
     registered = (getattr(getattr(ops, name), "kernels", ()) for name in ops.__all__)
     own = (k for kernels in registered for k in kernels if k.backend in target.backends)
     return sorted((k.backend, k.name, k.priority) for k in own)
-
-
-def _keep_for_study(folder: Path, output: Path) -> Path:
-    kept = output.with_name(output.name + ".failed")
-    try:
-        with staged(kept):
-            return _publish(folder, kept).folder
-    except InputError:  # somebody else's files are in the way
-        return publish(folder, unused_path(kept)).folder

@@ -8,8 +8,10 @@ from typing import Any
 from sharktank_like.building.bundles import export
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.folder import CONFIG, Bundle, is_reserved
+from sharktank_like.bundle.module_options import ModuleOptions
 from sharktank_like.bundle.publishing import refuse_bundle_file
 from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.checkpoints.hf.modules import is_torch_module
 from sharktank_like.checkpoints.sources import Source
 from sharktank_like.export.memory_plan import MemoryPlan, plan_memory
 from sharktank_like.support import records
@@ -28,14 +30,16 @@ class Exported:
     folder: Path
     target: str
     entries: tuple[str, ...]
-    memory: MemoryPlan
+    memory: MemoryPlan | None
+    """Only of a decoder."""
 
     def __fspath__(self) -> str:
         return str(self.folder)
 
     def __str__(self) -> str:
         entries = ", ".join(self.entries)
-        return f"Exported {entries} for {self.target} to {self.folder}\n{self.memory}"
+        heading = f"Exported {entries} for {self.target} to {self.folder}"
+        return heading if self.memory is None else f"{heading}\n{self.memory}"
 
     def to_json(self) -> dict[str, Any]:
         memory = records.to_json(self.memory)
@@ -67,7 +71,7 @@ def export_bundle(
     """
     if flags.get("scheme") is None:
         flags["scheme"] = "none"
-    quantization, options, copies = take_options(flags, QuantizeOptions, ExportOptions, _Copies)
+    quantization, own, options, copies = take_options(flags, QuantizeOptions, ModuleOptions, ExportOptions, _Copies)
     output, shapes_only = as_path(output, "the output"), as_switch(shapes_only, "shapes_only")
     if copies.output_mlir and options.pipeline_parallelism_size > 1:
         raise InputError("a pipeline has one MLIR file per stage, so use -o and not --output-mlir")
@@ -75,10 +79,20 @@ def export_bundle(
     inputs += [quantization.calibration] if quantization.calibration else []
     _refuse_harmful_copies(copies, inputs, output.resolve())
 
-    bundle = export(source, output, quantization, options, shapes_only=shapes_only)
+    if not isinstance(source, Dataset) and is_torch_module(source):
+        from sharktank_like.building.modules import export_hub_module  # slow to import
+
+        if shapes_only or copies.output_config:
+            raise InputError("--shapes-only and --output-config are for our own decoders")
+        refuse_overwriting(source, output)
+        bundle = export_hub_module(source, output, quantization, own, options)
+    else:
+        own.refuse_for_decoder()
+        bundle = export(source, output, quantization, options, shapes_only=shapes_only)
     _write_copies(copies, bundle)
     manifest = bundle.manifest
-    return Exported(output, manifest.target, tuple(manifest.entries), plan_memory(manifest))
+    memory = None if manifest.interface else plan_memory(manifest)
+    return Exported(output, manifest.target, tuple(manifest.entries), memory)
 
 
 def _refuse_harmful_copies(copies: _Copies, inputs: list[PathLike], output: Path) -> None:

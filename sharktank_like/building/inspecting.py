@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from sharktank_like.building.readme import describe_call
 from sharktank_like.bundle.folder import Bundle, is_bundle
 from sharktank_like.bundle.manifest import Extent, MachineCode, Port
 from sharktank_like.support import records
@@ -37,7 +38,7 @@ def inspect(source: "Source") -> Inspection:
 
 def _inspect_dataset(source: "Source") -> Inspection:
     from sharktank_like.checkpoints.sources import load
-    from sharktank_like.types.dataset import NAME, SCHEME
+    from sharktank_like.types.dataset import NAME, SCHEME, TORCH_MODULE
 
     dataset = load(source)
     leaves = dataset.root_theta.flatten()
@@ -51,7 +52,8 @@ def _inspect_dataset(source: "Source") -> Inspection:
         },
     }
     tokenizer = "with" if dataset.properties.get("tokenizer") else "without"
-    summary = f"{len(leaves)} leaves, {format_bytes(dataset.nbytes)}, {tokenizer} a tokenizer"
+    kind = "of a torch module" if TORCH_MODULE in dataset.properties else f"{tokenizer} a tokenizer"
+    summary = f"{len(leaves)} leaves, {format_bytes(dataset.nbytes)}, {kind}"
     labels = zip(("model", "scheme", "generation"), about.values(), strict=True)
     lines = [f"{label:12}{value}" for label, value in labels if value]
     return Inspection("\n".join([f"{dataset.root_theta}\n", *lines, summary]), record)
@@ -67,19 +69,25 @@ def _describe_bundle(bundle: Bundle) -> str:
         *(f"  {count:5} layers of {text}" for text, count in manifest.layer_formats.items()),
         f"target      {manifest.target}, "
         + (f"compiled by IREE {compilation.iree_version}" if compilation else "not compiled"),
-        f"types       {manifest.activation_dtype} activations, {manifest.kv_cache_dtype} cache",
-        f"context     {manifest.max_seq_len} tokens, in pages of {options.block_seq_stride}",
     ]
+    if manifest.interface is None:
+        lines += [
+            f"types       {manifest.activation_dtype} activations, {manifest.kv_cache_dtype} cache",
+            f"context     {manifest.max_seq_len} tokens, in pages of {options.block_seq_stride}",
+        ]
+    else:
+        lines += [f"types       {manifest.activation_dtype} operands of products"]
+        lines += [f"{label:12}{text}" for label, text in describe_call(manifest)]
     if manifest.rounded_inputs:
         lines.append(
             f"rounding    {len(manifest.rounded_inputs)} layers' inputs to int8, in blocks of 32"
         )
     for stage in manifest.stages:
-        lines.append(f"{stage.mlir}, blocks {_describe_extent(stage.devices[0].cache.blocks)}")
+        lines.append(stage.mlir + _describe_extent("blocks", stage.devices[0].cache.blocks))
         for device in stage.devices:
-            path, heads = bundle.folder / device.archive, _describe_extent(device.cache.kv_heads)
+            path, heads = bundle.folder / device.archive, _describe_extent("KV heads", device.cache.kv_heads)
             size = format_bytes(path.stat().st_size) if path.exists() else "absent"
-            lines.append(f"  {device.archive}: {size}, scope {device.scope}, KV heads {heads}")
+            lines.append(f"  {device.archive}: {size}, scope {device.scope}{heads}")
         for name, entry in stage.entries.items():
             arguments, results = _describe_ports(entry.arguments), _describe_ports(entry.results)
             lines.append(f"  {name}({arguments}) -> {results}")
@@ -111,8 +119,9 @@ def _describe_machine_code(kernels: dict[str, MachineCode]) -> list[str]:
     return lines + [f"  {count} other kernels, {state}" for state, count in others.items()]
 
 
-def _describe_extent(extent: Extent) -> str:
-    return f"{extent.span[0]}-{extent.span[-1]}" if extent.count > 1 else str(extent.start)
+def _describe_extent(name: str, extent: Extent) -> str:
+    last = f"-{extent.span[-1]}" if extent.count > 1 else ""
+    return f", {name} {extent.start}{last}" if extent.count else ""
 
 
 def _describe_ports(ports: tuple[Port, ...]) -> str:

@@ -9,7 +9,8 @@ from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_bundle, open_engine
 from sharktank_like.runtime.perplexity import Perplexity, measure_perplexity
-from sharktank_like.runtime.speed import Speed, measure_speed
+from sharktank_like.runtime.speed import CallSpeed, Speed, measure_calls, measure_speed
+from sharktank_like.support.errors import InputError
 from sharktank_like.support.arguments import (
     as_path,
     as_whole,
@@ -31,7 +32,8 @@ class BenchmarkOptions:
     prompt_tokens: int | None = None
     new_tokens: int | None = None
     """None means 128 and 64, or what the context has room for."""
-    batch_size: int = 1
+    batch_size: int | None = None
+    """None means 1. A torch module's sizes default to those of its example."""
     repeats: int = 5
 
     def __post_init__(self) -> None:
@@ -41,12 +43,17 @@ class BenchmarkOptions:
                 require_positive(name, value)
 
 
-def benchmark(bundle: PathLike, **flags: Any) -> Speed:
-    """Prefill and decode tokens/s, and the peak memory of this whole process."""
+def benchmark(bundle: PathLike, **flags: Any) -> Speed | CallSpeed:
+    """Tokens/s or, for a torch module, the time of a call; and this process's peak memory."""
     options, placement = take_options(flags, BenchmarkOptions, Placement)
-    engine = open_bundle(Bundle(bundle), placement)
+    opened, batch_size = Bundle(bundle), options.batch_size
+    if opened.manifest.interface is not None:
+        if options.new_tokens is not None:
+            raise InputError("--new-tokens is for our own decoders; a torch module is called once")
+        return measure_calls(opened, placement, batch_size, options.prompt_tokens, options.repeats)
+    engine = open_bundle(opened, placement)
     return measure_speed(
-        engine, options.prompt_tokens, options.new_tokens, options.batch_size, options.repeats
+        engine, options.prompt_tokens, options.new_tokens, batch_size or 1, options.repeats
     )
 
 

@@ -20,7 +20,7 @@ def prepare(source: Source, quantization: QuantizeOptions, steps: Steps) -> tupl
     dataset = load(source)
     quantization, fingerprint = with_default_scheme(quantization, dataset), dataset.fingerprint()
     if not isinstance(source, Dataset) and not quantization.needs_calibration:
-        origin = Origin(_name_of(source), fingerprint, quantization)
+        origin = Origin(name_of_source(source), fingerprint, quantization)
         return Model.of(apply_scheme(dataset, quantization)), origin
 
     path = steps.folder / bundle.DATASET
@@ -42,10 +42,10 @@ def prepare_shapes(source: Source, quantization: QuantizeOptions) -> tuple[Model
         raise InputError("calibration needs the weights, so it cannot go with --shapes-only")
     dataset = load_shapes(source, quantization.scheme)
     quantization = with_default_scheme(quantization, dataset)
-    name = None if isinstance(source, Dataset) else _name_of(source)
+    name = None if isinstance(source, Dataset) else name_of_source(source)
     return Model.of(apply_scheme(dataset, quantization)), Origin(name, None, quantization)
 
 
-def _name_of(source: PathLike) -> str:
+def name_of_source(source: PathLike) -> str:
     path = Path(source).expanduser()
     return str(path.absolute()) if path.exists() else str(source)

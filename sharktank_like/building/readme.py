@@ -4,7 +4,8 @@ import shlex
 from pathlib import Path
 
 from sharktank_like.bundle.folder import README, Bundle
-from sharktank_like.bundle.manifest import ABI_TYPE_NAMES, Manifest, Port, Stage
+from sharktank_like.bundle.manifest import ABI_TYPE_NAMES, FORWARD, Manifest, Port, Stage
+from sharktank_like.bundle.structure import labels_in
 from sharktank_like.bundle.publishing import is_our_readme, signed_readme
 from sharktank_like.support.outputs import replacing
 from sharktank_like.support.reporting import notice
@@ -14,11 +15,11 @@ from sharktank_like.validation.self_check import SelfCheck
 _HEAD = """\
 # {name}
 
-A language model as an IREE module, made with sharktank-like. Run the commands in this folder.
+A {kind} as an IREE module, made with sharktank-like. Run the commands in this folder.
 
 - Quantization scheme: {scheme}
 - Target: {target}
-- Context: {context} tokens
+{details}
 
 """
 _VALIDATION = """\
@@ -35,6 +36,17 @@ _RUNNING = """\
 ## Running it
 
     sharktank-like generate . {prompt}
+
+"""
+_CALLING = """\
+## Running it
+
+In Python, with torch tensors or numpy arrays:
+
+    import sharktank_like as stl
+    outputs = stl.CompiledModule(".")(...)
+
+With only IREE's runtime, call `forward`. `manifest.json` has its signature.
 
 """
 _WITH_IREE = """\
@@ -56,22 +68,38 @@ def write_readme(bundle: Bundle) -> None:
         name=_code(manifest.model_name or Path(manifest.origin.source or "model").name),
         scheme=_code(manifest.describe_scheme()),
         target=_describe_target(manifest),
-        context=manifest.max_seq_len,
+        kind="torch module" if manifest.interface else "language model",
+        details="\n".join(f"- {label.capitalize()}: {_code(text)}" for label, text in describe_call(manifest))
+        or f"- Context: {manifest.max_seq_len} tokens",
     )
     if not manifest.origin.has_weights:
         text += "It was exported with `--shapes-only`, so it has no weights and cannot run.\n\n"
     elif manifest.compilation is None:
         text += "It is neither compiled nor validated yet:\n\n    sharktank-like compile .\n\n"
     else:
-        text += _validation(bundle) + _running(bundle)
+        text += _validation(bundle) + (_CALLING if manifest.interface else _running(bundle))
     with replacing(path) as temporary:
         temporary.write_text(signed_readme(text), encoding="utf-8")
+
+
+def describe_call(manifest: Manifest) -> list[tuple[str, str]]:
+    """What a torch module takes and gives, as labelled lines."""
+    if (interface := manifest.interface) is None:
+        return []
+    signature, results = manifest.stages[0].entries[FORWARD], labels_in(interface.result, "output")
+    kinds = ["takes"] * len(signature.arguments) + ["gives"] * len(signature.results)
+    labels = [*interface.argument_labels, *(results[number] for number in sorted(results))]
+    ports = zip(kinds, labels, (*signature.arguments, *signature.results), strict=True)
+    lines = [(k, f"{label}: {p.dtype}[{', '.join(map(str, p.shape))}]") for k, label, p in ports]
+    for name, size in interface.sizes.items():
+        lines.append(("size", f"{name} from {size.least}" + f" to {size.most}" * bool(size.most)))
+    return lines
 
 
 def generate_flags(bundle: Bundle) -> str | None:
     """The flags of a `generate` that works with this bundle."""
     options, tokenizer = bundle.manifest.options, Tokenizer.from_folder(bundle.folder)
-    if options.skip_prefill:
+    if options.skip_prefill or bundle.manifest.interface:
         return None
     prompt = '--prompt "Once upon a time"' if tokenizer else "--tokens 0"
     if tokenizer and tokenizer.chat_template:

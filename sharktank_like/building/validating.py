@@ -14,6 +14,8 @@ from sharktank_like.validation.report import Report
 from sharktank_like.validation.self_check import SelfCheck, check_by_itself
 
 if TYPE_CHECKING:
+    import torch
+
     from sharktank_like.checkpoints.sources import Source
 
 
@@ -21,6 +23,7 @@ def validate_bundle(
     bundle: PathLike,
     *,
     dataset: "Source | None" = None,
+    model: "torch.nn.Module | None" = None,
     prompt: Prompt | None = None,
     self_check: bool = False,
     device: str | None = None,
@@ -28,15 +31,23 @@ def validate_bundle(
 ) -> Report:
     """Compares with eager torch on `dataset`, or else on the bundle's source.
 
+    For a torch module's bundle, `model` gives the code, and the bundle's dataset the weights.
     With `self_check`, or if that source is gone, it compares with what validation recorded.
     A failure raises `ValidationError`.
     """
     self_check, placement = as_switch(self_check, "self_check"), Placement(device, threads)
     opened = Bundle(bundle)
     opened.require_compiled()
+    if model is not None:
+        opened.require_torch_module()
+    if opened.manifest.interface and (dataset is not None or prompt is not None):
+        raise InputError(
+            f"{opened.folder} holds a torch module, which is validated on its own example and "
+            "weights: give no --dataset or prompt"
+        )
     if not self_check:
-        report = _against_eager(opened, dataset, prompt, placement)
-    elif dataset is None and prompt is None:
+        report = _against_eager(opened, dataset, model, prompt, placement)
+    elif dataset is None and model is None and prompt is None:
         report = check_by_itself(opened, placement)
     else:
         raise InputError("--self-check repeats the bundle's own calls: give no reference or prompt")
@@ -46,23 +57,27 @@ def validate_bundle(
 
 
 def _against_eager(
-    bundle: Bundle, dataset: "Source | None", prompt: Prompt | None, placement: Placement
+    bundle: Bundle, dataset: "Source | None", model: "torch.nn.Module | None", prompt: Prompt | None, placement: Placement
 ) -> Report:
     # These import torch, which a self-check does without.
     from sharktank_like.validation.bundles import validate_and_record
     from sharktank_like.validation.reference import MissingSourceError, find_reference
     from sharktank_like.validation.scenario import choose_prompt
 
-    tokens = choose_prompt(bundle, prompt)
     try:
-        reference = find_reference(bundle, dataset)
+        if bundle.manifest.interface is None:
+            tokens, reference = choose_prompt(bundle, prompt), find_reference(bundle, dataset)
+            report, record = validate_and_record(bundle, reference, tokens, placement)
+        else:
+            from sharktank_like.building.modules import validate_again
+
+            report, record = validate_again(bundle, model, placement)
     except MissingSourceError as error:
         if prompt is not None or SelfCheck.read(bundle) is None:
             raise
         notice(f"{error}. Without it, the bundle checks itself")
         return check_by_itself(bundle, placement)
-    report, record = validate_and_record(bundle, reference, tokens, placement)
-    if report.passed or dataset is None:  # another reference's failure may be its own
+    if report.passed or (dataset is None and model is None):  # another reference's failure may be its own
         try:
             record.save(bundle)
             write_readme(bundle)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from sharktank_like.bundle.manifest import FORMAT_VERSION, Device, Manifest, Probe, Stage
+from sharktank_like.bundle.manifest import FORMAT_VERSION, Device, Interface, Manifest, Probe, Stage
 from sharktank_like.support import irpa, records
 from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError, raise_problems
@@ -99,6 +99,14 @@ class Bundle:
                 f"{self.folder} holds a torch module, not one of our decoders, so it has no cache "
                 "to generate or score with; call it through sharktank_like.CompiledModule"
             )
+
+    def require_torch_module(self) -> Interface:
+        if self.manifest.interface is None:
+            raise InputError(
+                f"{self.folder} holds one of our decoders, not a torch module; "
+                "run it through sharktank_like.LLM"
+            )
+        return self.manifest.interface
 
     def require_compiled(self) -> None:
         compilation = self.manifest.compilation

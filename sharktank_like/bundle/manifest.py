@@ -5,6 +5,7 @@ from typing import Any
 
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.bundle.structure import labels_in
 from sharktank_like.support.irpa import TensorType
 
 FORMAT_VERSION = 1
@@ -190,6 +191,12 @@ class Interface:
     """The Hugging Face model that it is, or is a `submodule` of."""
     submodule: str | None = None
     tensor_parallel_plan: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def argument_labels(self) -> list[str]:
+        """What the caller calls each of the entry's arguments."""
+        parts = (labels_in(each, name) for name, each in self.arguments.items())
+        return [label for _, label in sorted(item for part in parts for item in part.items())]
 
 
 @dataclass(frozen=True)

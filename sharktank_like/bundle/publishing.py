@@ -51,8 +51,8 @@ def our_files(folder: Path) -> set[str]:
         raise InputError(f"{refusal} ({error})") from None
     origin = manifest.origin
     written = {
-        **dict.fromkeys((names.MANIFEST, names.PROBES), True),
-        **dict.fromkeys((names.CONFIG, names.STEPS), manifest.interface is None),
+        **dict.fromkeys((names.MANIFEST, names.PROBES, names.STEPS), True),
+        names.CONFIG: manifest.interface is None,
         names.EXAMPLE: manifest.interface is not None,
         **{stage.mlir: True for stage in manifest.stages},
         **{stage.vmfb: manifest.compilation is not None for stage in manifest.stages},

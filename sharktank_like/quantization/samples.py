@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,23 @@ _CHARACTERS_PER_TOKEN = 8
 _FIXED_DATE = "{% macro strftime_now(pattern) %}1 Jan 2025{% endmacro %}"
 
 
+@dataclass(frozen=True)
+class TextReader:
+    """What matters here of a model."""
+
+    tokenizer: Tokenizer | None
+    context_length: int
+    vocabulary_size: int
+
+
 def read_samples(model: Model, options: QuantizeOptions) -> list[list[int]]:
+    sizes = model.decoder.context_length, model.decoder.vocabulary_size
+    return samples_for(TextReader(model.tokenizer, *sizes), options)
+
+
+def samples_for(model: TextReader, options: QuantizeOptions) -> list[list[int]]:
     """The file's first samples, so that the same file always gives the same ones."""
-    path, context = Path(str(options.calibration)), model.decoder.context_length
+    path, context = Path(str(options.calibration)), model.context_length
     count = options.calibration_samples or DEFAULT_SAMPLES
     length = options.calibration_length or min(DEFAULT_LENGTH, context)
     if length > context:
@@ -39,7 +53,7 @@ def read_samples(model: Model, options: QuantizeOptions) -> list[list[int]]:
         samples = _windows(_tokenizer(model, str(path)), text, count, length)
     if not samples:
         raise InputError(f"{path} holds no text to calibrate on")
-    size = model.decoder.vocabulary_size
+    size = model.vocabulary_size
     if outside := [token for tokens in samples for token in tokens if not 0 <= token < size]:
         raise InputError(
             f"{path} gives the token {outside[0]}, and the model has tokens 0 to {size - 1}"
@@ -69,7 +83,7 @@ def _windows(tokenizer: Tokenizer, text: str, count: int, length: int) -> list[l
     return [opening + tokens[start : start + step] for start in starts]
 
 
-def _undated(model: Model) -> Model:
+def _undated(model: TextReader) -> TextReader:
     """Some chat templates tell today's date, which would change the result from day to day."""
     if (tokenizer := model.tokenizer) is None:
         return model
@@ -97,7 +111,7 @@ def _records(text: str, path: Path) -> Iterator[tuple[str, object]]:
             yield f"{path}, line {line},", value
 
 
-def _encode_record(model: Model, record: object, where: str) -> list[int]:
+def _encode_record(model: TextReader, record: object, where: str) -> list[int]:
     if not isinstance(record, dict):
         raise InputError(f'{where} should be an object such as {{"text": "..."}}: {record!r:.60}')
     if record.get("messages") is not None:
@@ -154,7 +168,7 @@ def _content(message: dict[str, Any], where: str) -> str:
     return "".join(texts)
 
 
-def _tokenizer(model: Model, where: str) -> Tokenizer:
+def _tokenizer(model: TextReader, where: str) -> Tokenizer:
     if model.tokenizer is None:
         raise InputError(
             f"{where} is text, but the model has no tokenizer; "

@@ -1,9 +1,9 @@
 """Runs a bundle in IREE's runtime. This needs only numpy beside it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.bundle.manifest import Manifest, Stage
@@ -15,8 +15,31 @@ from sharktank_like.runtime.session import Program, Session, load_archive
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.tokenizer import Tokenizer
 
+T = TypeVar("T")
+
 _KINDS: tuple[Kind, ...] = ("prefill", "decode", "score")
 _CPU_TOKENS_PER_PREFILL = 256  # more would be no faster
+
+
+class PerProcess(Generic[T]):
+    """What is loaded from a bundle. A forked child loads its own, as it lacks its parent's threads."""
+
+    def __init__(self, bundle: Bundle, load: Callable[[Bundle], T]) -> None:
+        self._folder, self._manifest, self._load = bundle.folder.absolute(), bundle.manifest, load
+        with native_code():
+            self._loaded = {os.getpid(): load(bundle)}
+
+    def get(self) -> T:
+        if (pid := os.getpid()) not in self._loaded:
+            bundle = Bundle(self._folder)
+            if bundle.manifest != self._manifest:
+                raise InputError(
+                    f"a forked process has to load {bundle.folder} again, but it has changed; "
+                    "open it anew"
+                )
+            with native_code():
+                self._loaded.setdefault(pid, self._load(bundle))
+        return self._loaded[pid]
 
 
 def load_program(
@@ -67,33 +90,22 @@ class CompiledEngine(Engine):
             self.devices = placement.devices(manifest)
         else:
             self.devices = [placement.on_cpu(len(stage.devices)) for stage in manifest.stages]
-        self._folder, self._manifest = bundle.folder.absolute(), manifest
-        self._stages = stages or range(len(manifest.stages))
-        self._stand_ins, self._any_weights = stand_ins, any_weights
-        self._loaded = {os.getpid(): self._load(bundle)}
+        devices = self.devices
+
+        def load(bundle: Bundle) -> list[Session]:
+            sessions = []
+            for number in stages or range(len(manifest.stages)):
+                stage = manifest.stages[number]
+                vmfb = (stand_ins or bundle.folder) / stage.vmfb
+                program = load_program(bundle, stage, devices[number], vmfb, any_weights=any_weights)
+                sessions.append(Session(stage, program, manifest.kv_cache_dtype))
+            return sessions
+
+        self._sessions = PerProcess(bundle, load)
 
     @property
     def sessions(self) -> list[Session]:
-        """A forked child loads its own, as it lacks the threads that run its parent's."""
-        if (pid := os.getpid()) not in self._loaded:
-            bundle = Bundle(self._folder)
-            if bundle.manifest != self._manifest:
-                raise InputError(
-                    f"a forked process has to load {bundle.folder} again, but it has changed; "
-                    "make a new LLM"
-                )
-            self._loaded.setdefault(pid, self._load(bundle))
-        return self._loaded[pid]
-
-    def _load(self, bundle: Bundle) -> list[Session]:
-        with native_code():
-            return [self._load_stage(bundle, number) for number in self._stages]
-
-    def _load_stage(self, bundle: Bundle, number: int) -> Session:
-        stage, devices = bundle.manifest.stages[number], self.devices[number]
-        vmfb = (self._stand_ins or bundle.folder) / stage.vmfb
-        program = load_program(bundle, stage, devices, vmfb, any_weights=self._any_weights)
-        return Session(stage, program, bundle.manifest.kv_cache_dtype)
+        return self._sessions.get()
 
     def new_cache(self, page_count: int) -> list[list[Any]]:
         return [session.new_caches(page_count) for session in self.sessions]

@@ -1,30 +1,24 @@
 """Makes validation's calls on the compiled code."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from sharktank_like.bundle.folder import KERNELS, Bundle
+from sharktank_like.bundle.folder import Bundle
 from sharktank_like.bundle.manifest import Probe, Stage
-from sharktank_like.ops.emit.specialization import KernelSources
 from sharktank_like.runtime.calls import Call
 from sharktank_like.runtime.compiled import CompiledEngine
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.eager import batch_of
 from sharktank_like.runtime.session import final_entry
-from sharktank_like.support import records
-from sharktank_like.support.files import read_json
-from sharktank_like.support.reporting import notice, track
+from sharktank_like.support.reporting import track
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.validation.observation import Observation
 from sharktank_like.validation.run_module import ModuleRunner, ProgramRunner
+from sharktank_like.validation.runners import Runners
 from sharktank_like.validation.scenario import Scenario
-from sharktank_like.validation.stand_ins import StandIn
 from sharktank_like.validation.tolerances import unwritten_cache
-
-_MANY_WEIGHTS = 10**9
 
 
 @dataclass(frozen=True)
@@ -74,35 +68,17 @@ def run_compiled(
     bundle: Bundle, scenario: Scenario, placement: Placement, scratch: Path
 ) -> tuple[list[Outcome], list[str]]:
     """Returns the outcomes, and any caveat about what was really run."""
-    manifest, obstacle = bundle.manifest, placement.obstacle(bundle.manifest)
-    if placement.names_gpu:  # then a stand-in is not what was asked for
-        placement.require_fit(bundle)
-    stand_in = StandIn(_kernel_sources(bundle) if obstacle else None)
-    for stage in manifest.stages if obstacle else ():
-        stand_in.compile(bundle.folder / stage.mlir, scratch / stage.vmfb, len(stage.devices))
-    stand_ins = scratch if obstacle else None
-    engine = CompiledEngine(
-        bundle, stand_in.placement(placement), None, stand_ins, any_weights=True
-    )
-    caveats = [stand_in.caveat(obstacle)] if obstacle else []
-    if manifest.gpu_driver and not obstacle:
-        caveats = [f"It ran on {engine.devices[0].describe()}."]
-
+    manifest, runners = bundle.manifest, Runners(bundle, placement, scratch)
+    stand_in, is_in_process = runners.stand_in, runners.is_in_process
+    engine = CompiledEngine(bundle, runners.placement, None, runners.stand_ins, any_weights=True)
     probes, dtype, runs = bundle.probes(), parse_dtype(manifest.kv_cache_dtype), []
-    is_in_process = stand_in.interprets or engine.devices[0].spans_cuda_gpus
-    for stage, devices, session in zip(
-        manifest.stages, engine.devices, engine.sessions, strict=True
-    ):
+    for number, (stage, session) in enumerate(zip(manifest.stages, engine.sessions, strict=True)):
         caches = {
             device.cache.name: unwritten_cache((scenario.page_count, device.page_elements), dtype)
             for device in stage.devices
         }
-        archives = {device.scope: bundle.folder / device.archive for device in stage.devices}
-        runner = (
-            ProgramRunner(session.program, {name: rank for rank, name in enumerate(caches)})
-            if is_in_process
-            else ModuleRunner((stand_ins or bundle.folder) / stage.vmfb, archives, devices, scratch)
-        )
+        ranks = {name: rank for rank, name in enumerate(caches)}
+        runner = runners.of_stage(number, session.program, ranks)
         runs.append(_StageRun(stage, probes[stage.mlir], runner, caches))
 
     outcomes, own_caches = [], engine.new_cache(scenario.page_count)
@@ -117,17 +93,4 @@ def run_compiled(
             own = [torch.from_numpy(r) for r in engine.run(call, own_caches) if r is not None]
             best = runs[-1].best_of(call, shipped[0])
         outcomes.append(Outcome(call, observation, shipped, own, best, stand_in.take_strays()))
-    return outcomes, caveats
-
-
-def _kernel_sources(bundle: Bundle) -> KernelSources | None:
-    if not bundle.manifest.triton_kernels:
-        return None
-    sizes = (math.prod(t.shape) for d in bundle.manifest.devices for t in d.parameters.values())
-    if sum(sizes) > _MANY_WEIGHTS:
-        notice(
-            "with no GPU, a model of this size takes the interpreter a long time; to leave that to "
-            "the card, run `export` and `compile` here, and `validate` there"
-        )
-    path = bundle.folder / KERNELS
-    return records.from_json(KernelSources, read_json(path), str(path))
+    return outcomes, runners.caveats

@@ -11,23 +11,33 @@ F32_TOLERANCE = 1e-4
 END_TO_END = "end to end"
 AGAINST_EAGER = "logits against eager"
 """The one result whose error is a KL divergence, in nats."""
+SUBMODULES, TRACING, OUTPUT_AGAINST_EAGER = "submodules", "tracing", "against the module"
+"""Two stages of a torch module, and how its end-to-end results end."""
 _MOST_FAILED_ROWS = 12
 
 
 @dataclass(frozen=True)
 class Check:
     stage: str
-    """`embedding`, `blk.N`, `head`, `end to end` or `memory`."""
+    """`embedding`, `blk.N`, `head`, `submodules`, `tracing`, `end to end` or `memory`."""
     result: str
     entry: str
     error: float
     tolerance: float
     conclusive: bool = True
     """Whether the tolerance is tight enough that passing shows anything."""
+    submodule: str | None = None
+    """In a torch module, the one that computes this. The module's own name is empty."""
 
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance
+
+    @property
+    def is_step(self) -> bool:
+        """Or else eager was left to itself, and rounding has built up."""
+        is_whole = self.result == AGAINST_EAGER or self.result.endswith(OUTPUT_AGAINST_EAGER)
+        return not is_whole and self.stage != TRACING
 
     @property
     def block(self) -> int | None:
@@ -54,6 +64,10 @@ class Report:
     def first_divergent_block(self) -> int | None:
         return next((check.block for check in self.failures if check.block is not None), None)
 
+    @property
+    def first_divergent_submodule(self) -> str | None:
+        return next((c.submodule for c in self.failures if c.submodule is not None), None)
+
     def verdict(self) -> str:
         if self.passed:
             return f"Passed: {self.meaning}."
@@ -62,6 +76,10 @@ class Report:
             return (
                 f"FAILED: the predictions of {first.entry} differ by more than rounding explains."
             )
+        if first.submodule is not None:
+            place = f"the submodule {first.submodule}" if first.submodule else "the module's own code"
+            step = first.result.rpartition(" ")[2] if first.is_step else "tracing"
+            return f"FAILED: the first to diverge is {place}, at {step} in {first.entry}."
         place = first.stage if first.block is None else f"block {first.block}"
         return f"FAILED: the first to diverge is {place}, at {first.result} in {first.entry}."
 
@@ -74,6 +92,7 @@ class Report:
         return {
             "passed": self.passed,
             "first_divergent_block": self.first_divergent_block,
+            "first_divergent_submodule": self.first_divergent_submodule,
             "caveats": list(self.caveats),
             "checks": checks,
         }
@@ -97,12 +116,19 @@ class Report:
     def _in_words(self) -> Iterator[str]:
         if not self.passed:
             return
-        if steps := [check.error for check in self.checks if check.result != AGAINST_EAGER]:
+        if steps := [check.error for check in self.checks if check.is_step]:
             parts = float(f"{1 / (max(steps) or 1):.2g}")
             how = f"to 1 part in {parts:,.0f}" if max(steps) else "exactly"
             yield f"Given the same input, each step agrees with eager torch {how}."
-        whole = [check for check in self.checks if check.result == AGAINST_EAGER]
-        if conclusive := [check for check in whole if check.conclusive]:
+        whole = [c for c in self.checks if c.stage == END_TO_END and not c.is_step]
+        conclusive = [check for check in whole if check.conclusive]
+        if conclusive and conclusive[0].result != AGAINST_EAGER:
+            check = max(conclusive, key=lambda check: check.error)
+            yield (
+                f"Its outputs differ from eager's by {check.error:.2g} of their size, "
+                f"where rounding explains up to {check.tolerance:.2g}."
+            )
+        elif conclusive:
             check = min(conclusive, key=lambda check: check.tolerance)
             yield (
                 f"Its predictions differ from eager's by a KL divergence of {check.error:.2g}, "
@@ -124,7 +150,7 @@ class Report:
             c
             for c in self.checks
             if (c.stage == END_TO_END or c.passed != (c.stage in failed_stages))
-            and not (c.result == AGAINST_EAGER and c.passed)
+            and (c.is_step or not c.passed)
         )
         for _, group in itertools.groupby(shown, row_of):
             checks = list(group)

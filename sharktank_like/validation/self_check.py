@@ -11,18 +11,29 @@ from typing import Any
 
 import numpy as np
 
+from sharktank_like.bundle.example import read_example
 from sharktank_like.bundle.folder import SELF_CHECK, Bundle, digest_of
+from sharktank_like.bundle.manifest import FORWARD
 from sharktank_like.bundle.publishing import SELF_CHECK_MARK, is_our_self_check
+from sharktank_like.bundle.structure import labels_in
 from sharktank_like.runtime.calls import Call, Kind, Scores
 from sharktank_like.runtime.compiled import CompiledEngine
 from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.module import CompiledModule, run_flat
 from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_json
 from sharktank_like.support.outputs import write_json
 from sharktank_like.support.reporting import notice, track
 from sharktank_like.validation.divergence import Array, is_conclusive, log_probabilities
-from sharktank_like.validation.report import AGAINST_EAGER, END_TO_END, Check, Report
+from sharktank_like.validation.module_errors import CONCLUSIVE_BELOW, relative_error
+from sharktank_like.validation.report import (
+    AGAINST_EAGER,
+    END_TO_END,
+    OUTPUT_AGAINST_EAGER,
+    Check,
+    Report,
+)
 
 _TOKENS_KEPT = 32
 _LEAST_REST = 1e-9  # below that, 1 minus a sum is rounding
@@ -88,7 +99,7 @@ class SelfCheck:
     page_count: int
     calls: tuple[RecordedCall, ...]
     limits: dict[str, float]
-    """By entry, on the mean divergence."""
+    """By entry, on the mean divergence. For a torch module, by result, on its relative error."""
 
     @classmethod
     def read(cls, bundle: Bundle) -> "SelfCheck | None":
@@ -125,16 +136,30 @@ def check_by_itself(bundle: Bundle, placement: Placement) -> Report:
             f"{bundle.folder} has never passed validation, so it has nothing to check itself "
             "against; run `validate` once where its source is"
         )
-    engine = CompiledEngine(bundle, placement)
+    is_module = bundle.manifest.interface is not None
+    loaded = CompiledModule(bundle.folder, **vars(placement)) if is_module else CompiledEngine(bundle, placement)
     for name, digest in archive_digests(bundle).items():
         if digest != record.archives.get(name):
             raise InputError(f"{bundle.folder / name} has changed since it was validated")
-    checks = _replay(record, engine, bundle)
+    if isinstance(loaded, CompiledModule):
+        checks = _call_again(record, loaded, bundle)
+    else:
+        checks = _replay(record, loaded, bundle)
     meaning = "its files are whole, and it runs on this device"
     if any(check.conclusive for check in checks):
         meaning = "its files are whole, and on this device it predicts what eager torch did"
     caveat = "This is the bundle's self-check. Comparing each step takes its source."
     return Report(tuple(checks), (caveat,), meaning)
+
+
+def _call_again(record: SelfCheck, module: CompiledModule, bundle: Bundle) -> list[Check]:
+    inputs, expected = read_example(bundle)
+    labels, checks = labels_in(bundle.require_torch_module().result, "output"), []
+    results = zip(run_flat(module, inputs), expected, record.limits.values(), strict=False)
+    for number, (got, reference, limit) in enumerate(results):
+        result, error = f"{labels[number]} {OUTPUT_AGAINST_EAGER}", relative_error(got, reference)
+        checks.append(Check(END_TO_END, result, FORWARD, error, limit, limit < CONCLUSIVE_BELOW))
+    return checks
 
 
 def _replay(record: SelfCheck, engine: CompiledEngine, bundle: Bundle) -> list[Check]:

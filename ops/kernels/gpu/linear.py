@@ -11,7 +11,11 @@ from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Symbol, Trace
 from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute
 from sharktank_like.ops.kernels.gpu.rounding import row_scales
 from sharktank_like.ops.kernels.gpu.weights import Matrices, Stacked, laid_out
-from sharktank_like.ops.kernels.shared.channels import has_known_layout, is_scaled_per_channel, round_up
+from sharktank_like.ops.kernels.shared.channels import (
+    has_known_layout,
+    is_scaled_per_channel,
+    round_up,
+)
 from sharktank_like.ops.kernels.shared.elements import nearest_code, to_stored
 from sharktank_like.ops.registry import Target
 from sharktank_like.types.quantizers import Quantizer

@@ -12,7 +12,11 @@ from sharktank_like.bundle.manifest import TOKENS_PER_CALL
 from sharktank_like.ops.emit.mlir import Size
 from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Symbol, Trace
 from sharktank_like.ops.kernels.gpu.linear import FORMS, product_form
-from sharktank_like.ops.kernels.shared.channels import for_experts, has_known_layout, is_scaled_per_channel
+from sharktank_like.ops.kernels.shared.channels import (
+    for_experts,
+    has_known_layout,
+    is_scaled_per_channel,
+)
 from sharktank_like.ops.kernels.triton.chips import Tiles
 from sharktank_like.ops.kernels.triton.launch import chip_of, count_tiles, launch, strided
 from sharktank_like.ops.kernels.triton.programs import product, routing

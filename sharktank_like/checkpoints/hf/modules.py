@@ -29,6 +29,7 @@ from sharktank_like.support.arguments import as_path, as_text, as_whole
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.files import PathLike
 from sharktank_like.support.reporting import notice
+from sharktank_like.support.tokenizer import DEFINITION_FILE, Tokenizer
 from sharktank_like.types.tensors import PrimitiveTensor
 
 _WEIGHT_FILES = [
@@ -48,6 +49,8 @@ class HubModule:
     name: str
     kwargs: dict[str, Any]
     dynamic_shapes: dict[str, Any]
+    vocabulary_size: int
+    """0 if it has no text."""
 
 
 def is_torch_module(source: object) -> bool:
@@ -85,7 +88,14 @@ def load_hub_module(
         with blaming_the_checkpoint(f"we have no example that {name} takes", USE_BUILD_MODULE):
             kwargs, shapes = example_inputs(module, getattr(module, "config", config), max_seq_len)
             module(**kwargs)  # here a failure is easier to read than from inside torch.export
-    return HubModule(module, f"{name} ({submodule})" if submodule else name, kwargs, shapes)
+    size = getattr(config.get_text_config(), "vocab_size", 0)
+    return HubModule(module, f"{name} ({submodule})" if submodule else name, kwargs, shapes, size)
+
+
+def load_hub_tokenizer(source: PathLike) -> Tokenizer | None:
+    if hub.is_name(source):
+        hub.download_weights(str(source), [DEFINITION_FILE])
+    return Tokenizer.from_folder(_config_folder(source))
 
 
 def _config_folder(source: PathLike) -> Path:

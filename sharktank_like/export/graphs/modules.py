@@ -1,5 +1,6 @@
 """A whole torch module as a graph, the same for export and for validation."""
 
+import functools
 import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -13,12 +14,13 @@ from torch.utils import _pytree as pytree
 
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.manifest import ABI_TYPE_NAMES
+from sharktank_like.bundle.module_options import ROWS
 from sharktank_like.export.graphs.capture import Captured, capture
 from sharktank_like.export.graphs.constants import Constants
 from sharktank_like.export.graphs.nodes import Stored, copy_of, name_of, value_of
 from sharktank_like.export.graphs.recording import Recorder
 from sharktank_like.export.graphs.rounding import round_to_16_bits, round_to_int8
-from sharktank_like.export.graphs.splitting import ROWS, styles_of
+from sharktank_like.export.graphs.splitting import styles_of
 from sharktank_like.ops.registry import Target
 from sharktank_like.sharding.cuts import even_cuts
 from sharktank_like.support.errors import ArgumentError, InputError
@@ -45,10 +47,15 @@ class Example:
         given = (t.detach().cpu().clone(memory_format=torch.contiguous_format) for t in tensors)
         return Example(*pytree.tree_map_only(torch.Tensor, lambda _: next(given), (self.args, self.kwargs)))
 
-    def run(self, module: torch.nn.Module) -> Any:
+    def by_name(self, module: torch.nn.Module) -> dict[str, Any]:
+        names = inspect.signature(module.forward).parameters
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    def results_of(self, module: torch.nn.Module) -> list[torch.Tensor]:
         own = self.with_tensors(self.tensors)
         with torch.no_grad():
-            return module(*own.args, **own.kwargs)
+            leaves = pytree.tree_leaves(module(*own.args, **own.kwargs))
+        return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,11 @@ class ModuleGraph:
     """How tensor parallelism splits each linear layer that it does."""
     operand_dtype: str
     rounded_inputs: tuple[str, ...]
+
+    @functools.cached_property
+    def dtypes(self) -> set[torch.dtype]:
+        values = (node.meta.get("val") for node in self.graph.nodes)
+        return {value.dtype for value in values if isinstance(value, torch.Tensor)}
 
 
 def graph_of_module(

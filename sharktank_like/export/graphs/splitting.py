@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from sharktank_like import ops
+from sharktank_like.bundle.module_options import COLUMNS, ROWS
 from sharktank_like.export.graphs.constants import Constants
 from sharktank_like.export.graphs.emitting import all_reduce
 from sharktank_like.export.graphs.nodes import (
@@ -35,8 +36,6 @@ from sharktank_like.types.quantizers import DynamicScaledQuantizer
 from sharktank_like.types.tensors import InferenceTensor
 
 aten = torch.ops.aten
-
-COLUMNS, ROWS = "colwise", "rowwise"
 
 
 def styles_of(graph: Graph, plan: Mapping[str, str], size: int) -> dict[str, str]:
