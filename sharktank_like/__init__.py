@@ -1,4 +1,4 @@
-"""Turns a checkpoint or a torch module into a quantized IREE module, and validates it against eager torch.
+"""Turns a checkpoint or a torch module into a quantized IREE module, and validates it.
 
 Names load when first used, so that running a bundle never imports torch.
 """

@@ -100,7 +100,7 @@ def add_module(parser: argparse.ArgumentParser) -> None:
         "--tensor-parallel-plan",
         action="append",
         metavar="PATTERN=STYLE",
-        help="split these linear layers colwise or rowwise, as in 'layers.*.up=colwise'; repeatable",
+        help="split linear layers colwise or rowwise, as in 'layers.*.up=colwise'; repeatable",
     )
 
 

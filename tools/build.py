@@ -36,7 +36,9 @@ def run(args: argparse.Namespace) -> None:
     )
     placement = Placement(args.device, args.threads)
     bundle = Bundle(args.output)
-    sample = None if bundle.manifest.interface else sample_completion(args.output, prompt, placement)
+    sample = (
+        None if bundle.manifest.interface else sample_completion(args.output, prompt, placement)
+    )
     lines = [
         str(report),
         "",

@@ -57,7 +57,9 @@ def build(
             from sharktank_like.building.modules import build_hub_module  # slow to import
 
             if prompt is not None:
-                raise InputError("a prompt is for our own decoders; this model gets its own example")
+                raise InputError(
+                    "a prompt is for our own decoders; this model gets its own example"
+                )
             return build_hub_module(source, output, quantization, own, export, placement, flags)
     own.refuse_for_decoder()
 

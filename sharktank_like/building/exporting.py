@@ -71,7 +71,9 @@ def export_bundle(
     """
     if flags.get("scheme") is None:
         flags["scheme"] = "none"
-    quantization, own, options, copies = take_options(flags, QuantizeOptions, ModuleOptions, ExportOptions, _Copies)
+    quantization, own, options, copies = take_options(
+        flags, QuantizeOptions, ModuleOptions, ExportOptions, _Copies
+    )
     output, shapes_only = as_path(output, "the output"), as_switch(shapes_only, "shapes_only")
     if copies.output_mlir and options.pipeline_parallelism_size > 1:
         raise InputError("a pipeline has one MLIR file per stage, so use -o and not --output-mlir")

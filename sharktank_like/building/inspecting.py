@@ -85,7 +85,10 @@ def _describe_bundle(bundle: Bundle) -> str:
     for stage in manifest.stages:
         lines.append(stage.mlir + _describe_extent("blocks", stage.devices[0].cache.blocks))
         for device in stage.devices:
-            path, heads = bundle.folder / device.archive, _describe_extent("KV heads", device.cache.kv_heads)
+            path, heads = (
+                bundle.folder / device.archive,
+                _describe_extent("KV heads", device.cache.kv_heads),
+            )
             size = format_bytes(path.stat().st_size) if path.exists() else "absent"
             lines.append(f"  {device.archive}: {size}, scope {device.scope}{heads}")
         for name, entry in stage.entries.items():

@@ -10,7 +10,6 @@ from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_bundle, open_engine
 from sharktank_like.runtime.perplexity import Perplexity, measure_perplexity
 from sharktank_like.runtime.speed import CallSpeed, Speed, measure_calls, measure_speed
-from sharktank_like.support.errors import InputError
 from sharktank_like.support.arguments import (
     as_path,
     as_whole,
@@ -18,6 +17,7 @@ from sharktank_like.support.arguments import (
     require_type,
     take_options,
 )
+from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike, read_text
 from sharktank_like.support.flags import require_positive
 

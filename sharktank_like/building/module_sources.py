@@ -1,14 +1,13 @@
 """Gets a torch module ready for export: quantized, with its example and where it came from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sharktank_like.building.origin import name_of_source
-from sharktank_like.bundle.example import read_example
 from sharktank_like.bundle.folder import DATASET, Bundle
 from sharktank_like.bundle.manifest import Origin
 from sharktank_like.bundle.module_options import ModuleOptions
@@ -52,11 +51,17 @@ def prepare_module(
         notice("it is calibrated on the one example; for better scales, give calibration=[...]")
         calibration = [example.by_name(model) if example.kwargs else example.args]
     module = apply_module_scheme(model, options, calibration)
-    return ModuleSource(module, example, dynamic_shapes, type(model).__name__, *_keep(module, folder))
+    return ModuleSource(
+        module, example, dynamic_shapes, type(model).__name__, *_keep(module, folder)
+    )
 
 
 def prepare_hub_module(
-    source: PathLike, own: ModuleOptions, max_seq_len: int | None, given: QuantizeOptions, folder: Path
+    source: PathLike,
+    own: ModuleOptions,
+    max_seq_len: int | None,
+    given: QuantizeOptions,
+    folder: Path,
 ) -> ModuleSource:
     options = ModuleQuantizeOptions(**vars(given) | _FILE_OPTIONS)
     found = load_hub_module(source, own.submodule, max_seq_len=max_seq_len)

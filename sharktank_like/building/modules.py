@@ -73,7 +73,10 @@ def build_module(
     )
     own = ModuleOptions(None, tensor_parallel_plan)  # type: ignore[arg-type]
     own.require_fit(options, takes_text=False)
-    output, compiler_flags = as_path(output, "the output"), as_texts(compiler_flags, "compiler_flags")
+    output, compiler_flags = (
+        as_path(output, "the output"),
+        as_texts(compiler_flags, "compiler_flags"),
+    )
     example = Example(args, dict(kwargs or {}))
     require_callable(model, example)
     with staged(output) as folder:
@@ -97,7 +100,11 @@ def build_hub_module(
 
 
 def export_hub_module(
-    name: PathLike, output: Path, quantization: QuantizeOptions, own: ModuleOptions, options: ExportOptions
+    name: PathLike,
+    output: Path,
+    quantization: QuantizeOptions,
+    own: ModuleOptions,
+    options: ExportOptions,
 ) -> Bundle:
     own.require_fit(options, takes_text=True)
     with staged(output) as folder:
@@ -110,17 +117,25 @@ def validate_again(
 ) -> tuple[Report, SelfCheck]:
     """Traces the module anew, as export did."""
     require_type(model, torch.nn.Module | None, "model", "a torch.nn.Module")
-    module, interface, manifest = find_module(bundle, model), bundle.require_torch_module(), bundle.manifest
+    module, interface, manifest = (
+        find_module(bundle, model),
+        bundle.require_torch_module(),
+        bundle.manifest,
+    )
     ports = manifest.stages[0].entries[FORWARD].arguments
     tensors = [
-        Plane.from_bytes(array.reshape(-1).view("uint8"), parse_dtype(p.dtype), array.shape, p.name).load()
+        Plane.from_bytes(
+            array.reshape(-1).view("uint8"), parse_dtype(p.dtype), array.shape, p.name
+        ).load()
         for p, array in zip(ports, read_example(bundle)[0], strict=True)
     ]
     example, plan = example_of(interface, tensors), interface.tensor_parallel_plan
     shapes = dynamic_shapes_of(interface, ports, example)
     # The target `cpu` was that of the machine that exported it.
     name = manifest.target if manifest.options.target == "cpu" else manifest.options.target
-    target = choose_target(name, "triton" if manifest.triton_kernels else manifest.gpu_driver and "portable")
+    target = choose_target(
+        name, "triton" if manifest.triton_kernels else manifest.gpu_driver and "portable"
+    )
     traced = graph_of_module(module, example, shapes, target, manifest.options, plan)
     return validate_module(bundle, module, traced, tensors, placement)
 
@@ -156,7 +171,9 @@ def _export(
     )
     manifest = export_module(traced, interface, ports, source.origin, options, target, folder)
     signature, results = manifest.stages[0].entries[FORWARD], example.results_of(module)
-    named = zip((*signature.arguments, *signature.results), (*example.tensors, *results), strict=True)
+    named = zip(
+        (*signature.arguments, *signature.results), (*example.tensors, *results), strict=True
+    )
     entries = [Plane.of(x.detach().cpu()).to_entry(port.name) for port, x in named]
     irpa.write(folder / EXAMPLE, entries, "Writing the example")
     manifest = replace(manifest, model_name=source.name, scheme=source.scheme)

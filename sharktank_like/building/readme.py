@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sharktank_like.bundle.folder import README, Bundle
 from sharktank_like.bundle.manifest import ABI_TYPE_NAMES, FORWARD, Manifest, Port, Stage
-from sharktank_like.bundle.structure import labels_in
 from sharktank_like.bundle.publishing import is_our_readme, signed_readme
+from sharktank_like.bundle.structure import labels_in
 from sharktank_like.support.outputs import replacing
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import Tokenizer
@@ -69,7 +69,9 @@ def write_readme(bundle: Bundle) -> None:
         scheme=_code(manifest.describe_scheme()),
         target=_describe_target(manifest),
         kind="torch module" if manifest.interface else "language model",
-        details="\n".join(f"- {label.capitalize()}: {_code(text)}" for label, text in describe_call(manifest))
+        details="\n".join(
+            f"- {label.capitalize()}: {_code(text)}" for label, text in describe_call(manifest)
+        )
         or f"- Context: {manifest.max_seq_len} tokens",
     )
     if not manifest.origin.has_weights:

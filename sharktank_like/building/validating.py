@@ -57,7 +57,11 @@ def validate_bundle(
 
 
 def _against_eager(
-    bundle: Bundle, dataset: "Source | None", model: "torch.nn.Module | None", prompt: Prompt | None, placement: Placement
+    bundle: Bundle,
+    dataset: "Source | None",
+    model: "torch.nn.Module | None",
+    prompt: Prompt | None,
+    placement: Placement,
 ) -> Report:
     # These import torch, which a self-check does without.
     from sharktank_like.validation.bundles import validate_and_record
@@ -77,7 +81,9 @@ def _against_eager(
             raise
         notice(f"{error}. Without it, the bundle checks itself")
         return check_by_itself(bundle, placement)
-    if report.passed or (dataset is None and model is None):  # another reference's failure may be its own
+    if report.passed or (
+        dataset is None and model is None
+    ):  # another reference's failure may be its own
         try:
             record.save(bundle)
             write_readme(bundle)

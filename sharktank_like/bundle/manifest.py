@@ -163,7 +163,7 @@ class Compilation:
 
 @dataclass(frozen=True)
 class FreeSize:
-    """A size of an argument, which is `factor * root + offset` for a root that each call chooses."""
+    """An argument's size: `factor * root + offset`, for a root that each call chooses."""
 
     root: str
     factor: int

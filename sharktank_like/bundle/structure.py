@@ -1,9 +1,9 @@
 """How tensors nest in a torch module's arguments and results, as JSON.
 
-    {"tensor": 0}                     the first tensor of the flat list
-    {"constant": 1.5}                 what was fixed at export
-    {"tuple": [...]}, {"list": [...]}
-    {"keys": [...], "values": [...]}  a dict, or with "class", a dataclass or a named tuple
+{"tensor": 0}                     the first tensor of the flat list
+{"constant": 1.5}                 what was fixed at export
+{"tuple": [...]}, {"list": [...]}
+{"keys": [...], "values": [...]}  a dict, or with "class", a dataclass or a named tuple
 """
 
 import dataclasses
@@ -68,7 +68,9 @@ def tensors_in(structure: Any, value: Any, where: str) -> dict[int, tuple[str, A
     if "constant" in structure:
         if not isinstance(value, _CONSTANTS) or value != structure["constant"]:
             fixed = structure["constant"]
-            raise InputError(f"{where} was fixed to {fixed!r} at export, so it cannot be {value!r:.60}")
+            raise InputError(
+                f"{where} was fixed to {fixed!r} at export, so it cannot be {value!r:.60}"
+            )
         return {}
     expected = _children(structure)
     if "keys" in structure:

@@ -62,7 +62,9 @@ class EntryPoint(FencedTrace):
         return self._format(returned), Signature(tuple(self._arguments), ports)
 
     def _port(self, name: str, buffer: Buffer) -> Port:
-        shape = tuple(self._letters.get(s, ANY) if isinstance(s, Value) else s for s in buffer.shape)
+        shape = tuple(
+            self._letters.get(s, ANY) if isinstance(s, Value) else s for s in buffer.shape
+        )
         return Port(name, dtype_name(buffer.dtype), shape)
 
     def _format(self, views: list[str]) -> str:

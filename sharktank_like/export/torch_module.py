@@ -57,7 +57,9 @@ def export_module(
     suffixes = [f".rank{rank}" * (count > 1) for rank in range(count)]
     module = ModuleBuilder(target, [Theta({})] * count, [f"model{s}" for s in suffixes], 1)
     module.library.constants = traced.constants.leaves
-    graphs = [graph_of_rank(traced.graph, traced.styles, r, count, traced.constants) for r in range(count)]
+    graphs = [
+        graph_of_rank(traced.graph, traced.styles, r, count, traced.constants) for r in range(count)
+    ]
     with timed("Writing the kernels"):
         for graph in graphs:
             fuse_products(graph)
@@ -124,5 +126,7 @@ def _add_entry(
 
 
 def _layer_formats(graph: Graph) -> dict[str, int]:
-    layers = {w.name: (w, g["quantizer"]) for _, g in calls(graph, ops.fused_linear) for w in g["weights"]}
+    layers = {
+        w.name: (w, g["quantizer"]) for _, g in calls(graph, ops.fused_linear) for w in g["weights"]
+    }
     return dict(Counter(describe_format(*layer) for layer in layers.values()).most_common())

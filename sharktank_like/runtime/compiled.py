@@ -22,7 +22,7 @@ _CPU_TOKENS_PER_PREFILL = 256  # more would be no faster
 
 
 class PerProcess(Generic[T]):
-    """What is loaded from a bundle. A forked child loads its own, as it lacks its parent's threads."""
+    """What is loaded from a bundle. A forked child lacks our threads, so it loads its own."""
 
     def __init__(self, bundle: Bundle, load: Callable[[Bundle], T]) -> None:
         self._folder, self._manifest, self._load = bundle.folder.absolute(), bundle.manifest, load
@@ -97,7 +97,9 @@ class CompiledEngine(Engine):
             for number in stages or range(len(manifest.stages)):
                 stage = manifest.stages[number]
                 vmfb = (stand_ins or bundle.folder) / stage.vmfb
-                program = load_program(bundle, stage, devices[number], vmfb, any_weights=any_weights)
+                program = load_program(
+                    bundle, stage, devices[number], vmfb, any_weights=any_weights
+                )
                 sessions.append(Session(stage, program, manifest.kv_cache_dtype))
             return sessions
 

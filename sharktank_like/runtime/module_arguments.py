@@ -81,7 +81,12 @@ def _as_array(label: str, value: Any) -> Array:
             return np.asarray(value)
         dtype, flat = str(value.dtype).removeprefix("torch."), value.detach().cpu().reshape(-1)
         bits = flat.clone(memory_format=sys.modules["torch"].contiguous_format)
-        return bits.view(sys.modules["torch"].uint8).numpy().view(numpy_type(dtype)).reshape(value.shape)
+        return (
+            bits.view(sys.modules["torch"].uint8)
+            .numpy()
+            .view(numpy_type(dtype))
+            .reshape(value.shape)
+        )
     except (ValueError, TypeError, RuntimeError) as error:
         raise ArgumentError(f"{label} should be a tensor or an array: {error}") from None
 

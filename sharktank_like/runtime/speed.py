@@ -43,7 +43,9 @@ def measure_calls(
     """On the example, whose first and second axes are cut or repeated to the sizes asked for."""
     module, arrays = CompiledModule(bundle.folder, **vars(placement)), read_example(bundle)[0]
     ports = bundle.manifest.stages[0].entries[FORWARD].arguments
-    for axis, (flag, size) in enumerate({"--batch-size": batch_size, "--prompt-tokens": length}.items()):
+    for axis, (flag, size) in enumerate(
+        {"--batch-size": batch_size, "--prompt-tokens": length}.items()
+    ):
         names = [port.shape[axis] for port in ports if len(port.shape) > axis]
         if size is None or names[:1] == [size]:
             continue

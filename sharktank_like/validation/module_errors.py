@@ -30,4 +30,6 @@ def relative_error(got: NDArray[Any], reference: NDArray[Any]) -> float:
             got, reference = (np.where(is_apart, 0, x) for x in (got, reference))
         differences, lengths = (np.linalg.norm(x, axis=-1) for x in (got - reference, reference))
         errors = differences / np.maximum(lengths, np.sqrt(np.mean(lengths**2)))
-    return float(np.nan_to_num(np.where(differences == 0, 0, errors), nan=math.inf, posinf=math.inf).max())
+    return float(
+        np.nan_to_num(np.where(differences == 0, 0, errors), nan=math.inf, posinf=math.inf).max()
+    )

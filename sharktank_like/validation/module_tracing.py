@@ -40,7 +40,8 @@ def check_tracing(
 
 def error_of(got: torch.Tensor, reference: torch.Tensor) -> float:
     arrays = (
-        raw_bytes(x).view(numpy_type(dtype_name(x.dtype))).reshape(x.shape) for x in (got, reference)
+        raw_bytes(x).view(numpy_type(dtype_name(x.dtype))).reshape(x.shape)
+        for x in (got, reference)
     )
     return relative_error(*arrays)
 

@@ -85,7 +85,10 @@ def validate_module(
                 findings.add(Check(END_TO_END, f"{label} as probed", case.name, error, tolerance))
                 limit = _limit(got.dtype, noises[number], max(noises))
                 limits.setdefault(port.name, limit)
-                error, result = _step_error(got, expected[number]), f"{label} {OUTPUT_AGAINST_EAGER}"
+                error, result = (
+                    _step_error(got, expected[number]),
+                    f"{label} {OUTPUT_AGAINST_EAGER}",
+                )
                 is_tight = limit < CONCLUSIVE_BELOW
                 findings.add(Check(END_TO_END, result, case.name, error, limit, is_tight))
     sizes = f"It was called as {', '.join(case.name for case in cases)}."
@@ -129,7 +132,9 @@ def _coarsest_tolerance(traced: ModuleGraph) -> float:
 
 def _step_error(compiled: torch.Tensor, eager: torch.Tensor) -> float:
     """A raw file does not tell all its sizes, so only their product is compared."""
-    return error_of(compiled.reshape(eager.shape) if compiled.numel() == eager.numel() else compiled, eager)
+    return error_of(
+        compiled.reshape(eager.shape) if compiled.numel() == eager.numel() else compiled, eager
+    )
 
 
 def _noises(

@@ -77,7 +77,9 @@ class Report:
                 f"FAILED: the predictions of {first.entry} differ by more than rounding explains."
             )
         if first.submodule is not None:
-            place = f"the submodule {first.submodule}" if first.submodule else "the module's own code"
+            place = (
+                f"the submodule {first.submodule}" if first.submodule else "the module's own code"
+            )
             step = first.result.rpartition(" ")[2] if first.is_step else "tracing"
             return f"FAILED: the first to diverge is {place}, at {step} in {first.entry}."
         place = first.stage if first.block is None else f"block {first.block}"

@@ -37,14 +37,20 @@ class Runners:
             self.caveats = [self.stand_in.caveat(obstacle)]
         else:
             self._devices = placement.devices(manifest)
-            self.caveats = [f"It ran on {self._devices[0].describe()}."] if manifest.gpu_driver else []
+            self.caveats = (
+                [f"It ran on {self._devices[0].describe()}."] if manifest.gpu_driver else []
+            )
         self.is_in_process = self.stand_in.interprets or self._devices[0].spans_cuda_gpus
 
     def of_stage(
         self, number: int, program: Program | None = None, ranks: Mapping[str, int] | None = None
     ) -> ModuleRunner | ProgramRunner:
         """`program` is the stage's module, if it is loaded already."""
-        bundle, stage, devices = self._bundle, self._bundle.manifest.stages[number], self._devices[number]
+        bundle, stage, devices = (
+            self._bundle,
+            self._bundle.manifest.stages[number],
+            self._devices[number],
+        )
         vmfb = (self.stand_ins or bundle.folder) / stage.vmfb
         if not self.is_in_process:
             bundle.require_files(stage)

@@ -137,7 +137,11 @@ def check_by_itself(bundle: Bundle, placement: Placement) -> Report:
             "against; run `validate` once where its source is"
         )
     is_module = bundle.manifest.interface is not None
-    loaded = CompiledModule(bundle.folder, **vars(placement)) if is_module else CompiledEngine(bundle, placement)
+    loaded = (
+        CompiledModule(bundle.folder, **vars(placement))
+        if is_module
+        else CompiledEngine(bundle, placement)
+    )
     for name, digest in archive_digests(bundle).items():
         if digest != record.archives.get(name):
             raise InputError(f"{bundle.folder / name} has changed since it was validated")

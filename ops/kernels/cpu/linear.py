@@ -105,7 +105,13 @@ def fused_linear(
 ops.expert_linear.kernel_forms("cpu", _form, _FORMS)(for_experts(fused_linear))
 
 
-@ops.embedding.kernel("cpu", "decoded_to_f32", priority=-1, accepts=lambda target, table, **_: has_known_layout(table), drawback=_DECODED)
+@ops.embedding.kernel(
+    "cpu",
+    "decoded_to_f32",
+    priority=-1,
+    accepts=lambda target, table, **_: has_known_layout(table),
+    drawback=_DECODED,
+)
 @ops.embedding.kernel("cpu", accepts=lambda target, table, **_: _is_readable(table))
 def panel_lookup(
     trace: Trace, tokens: Symbol, table: InferenceTensor, dtype: torch.dtype, first_token: int

@@ -43,7 +43,7 @@ _MOST_NAMES = 4
 
 @dataclass(frozen=True)
 class HubModule:
-    """For `torch.export.export(module, (), kwargs, dynamic_shapes=dynamic_shapes, strict=False)`."""
+    """For `torch.export.export(module, (), kwargs, dynamic_shapes=dynamic_shapes)`."""
 
     module: torch.nn.Module
     name: str
@@ -157,7 +157,7 @@ def _find_submodule(model: Any, path: str) -> torch.nn.Module:
 
 
 def _check_weights(model: Any, module: torch.nn.Module, outcome: dict[str, Any], name: str) -> None:
-    """transformers fills what is missing with random numbers. Outside `module`, that is harmless."""
+    """transformers makes up what is missing. Outside `module`, that is harmless."""
     own = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
     idle = {key for key, t in model.state_dict(keep_vars=True).items() if id(t) not in own}
     problems = [f"{key} is missing" for key in sorted(outcome["missing_keys"]) if key not in idle]

@@ -1,5 +1,5 @@
 """The way in for torch code: `torch.export` gives a graph, which is replayed on our tracer.
 
-Our ops are custom ops in that graph, and get their kernels. The torch ops between them form regions,
-which iree-turbine lowers.
+Our ops are custom ops in that graph, and get their kernels. The torch ops between them form
+regions, which iree-turbine lowers.
 """

@@ -56,11 +56,15 @@ def _convolution(
 ) -> Tensor:
     """As a linear layer on the gathered patches. IREE's own convolutions are far slower."""
     rank = weight.dim() - 2
-    stride, padding, dilation = ([*each] * (rank // len(each)) for each in (stride, padding, dilation))
+    stride, padding, dilation = (
+        [*each] * (rank // len(each)) for each in (stride, padding, dilation)
+    )
     if x.dim() == rank + 1:
         return _convolution(x[None], weight, bias, stride, padding, dilation, groups)[0]
     if groups > 1:
-        return aten.convolution(x, weight, bias, stride, padding, dilation, False, [0] * rank, groups)
+        return aten.convolution(
+            x, weight, bias, stride, padding, dilation, False, [0] * rank, groups
+        )
     if any(padding):
         x = functional.pad(x, [side for size in reversed(padding) for side in (size, size)])
     patches = x.movedim(1, -1)

@@ -31,6 +31,12 @@ def fuse_products(graph: Graph) -> None:
 
 def _fuses(first: dict[str, Any], other: dict[str, Any]) -> bool:
     quantizer = first["quantizer"]
-    is_rounded_alike = quantizer.rounds_like(other["quantizer"]) if quantizer else not other["quantizer"]
+    is_rounded_alike = (
+        quantizer.rounds_like(other["quantizer"]) if quantizer else not other["quantizer"]
+    )
     is_stored_alike = first["weights"][0].storage == other["weights"][0].storage
-    return is_rounded_alike and is_stored_alike and all(first[k] is other[k] for k in ("amax", "dtype"))
+    return (
+        is_rounded_alike
+        and is_stored_alike
+        and all(first[k] is other[k] for k in ("amax", "dtype"))
+    )

@@ -58,7 +58,13 @@ def dynamic_shapes_of(interface: Interface, ports: tuple[Port, ...], example: Ex
 
     def dim(size: FreeSize) -> Any:
         scaled = roots[size.root] * size.factor if size.factor > 1 else roots[size.root]
-        return scaled + size.offset if size.offset > 0 else scaled - -size.offset if size.offset else scaled
+        return (
+            scaled + size.offset
+            if size.offset > 0
+            else scaled - -size.offset
+            if size.offset
+            else scaled
+        )
 
     shapes = torch.export.ShapesCollection()
     for port, tensor in zip(ports, example.tensors, strict=True):
@@ -88,7 +94,9 @@ def _size_names(captured: Captured) -> dict[Any, str]:
     return names
 
 
-def _free_size(expression: Any, captured: Captured, names: Mapping[Any, str]) -> tuple[str, FreeSize]:
+def _free_size(
+    expression: Any, captured: Captured, names: Mapping[Any, str]
+) -> tuple[str, FreeSize]:
     symbol, factor, offset = linear_form(expression)
     bounds, root = captured.program.range_constraints[symbol], names.get(symbol, str(symbol))
     # Unless told otherwise, torch traces for sizes from 2, and lets the program take 1 as well.

@@ -52,8 +52,12 @@ def trace_through_torch(
 
 
 def _example(x: Symbol) -> torch.Tensor:
-    return torch.empty([_EXAMPLE_SIZE if isinstance(s, Value) else s for s in x.shape], dtype=x.dtype)
+    return torch.empty(
+        [_EXAMPLE_SIZE if isinstance(s, Value) else s for s in x.shape], dtype=x.dtype
+    )
 
 
 def _dynamic_axes(x: Symbol) -> dict[int, Any]:
-    return {n: torch.export.Dim.DYNAMIC for n, size in enumerate(x.shape) if isinstance(size, Value)}
+    return {
+        n: torch.export.Dim.DYNAMIC for n, size in enumerate(x.shape) if isinstance(size, Value)
+    }

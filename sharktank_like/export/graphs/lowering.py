@@ -75,6 +75,7 @@ def _try_lowering(region: Region) -> str | None:
         try:
             _lowered[name] = _in_linalg(_as_program(region), name, arguments, results)
         except Exception:  # the importer has no error type of its own
+            if __import__("os").environ.get("DBG"): __import__("traceback").print_exc(); print(region.nodes)  # DBG
             _lowered[name] = None
     return _lowered[name]
 
@@ -84,11 +85,13 @@ def _in_linalg(
 ) -> str | None:
     imported = aot.export(program, function_name="imported").mlir_module
     with imported.context as context:
-        context.attach_diagnostic_handler(lambda diagnostic: True)
+        context.attach_diagnostic_handler(lambda diagnostic: not __import__("os").environ.get("DBG"))  # DBG
         (function,) = imported.regions[0].blocks[0].operations
         function.attributes["sym_visibility"] = ir.StringAttr.get("private")
         caller = _caller(name, function.type, arguments, results)
-        module = ir.Module.parse(function.get_asm(enable_debug_info=True, use_local_scope=True) + caller)
+        module = ir.Module.parse(
+            function.get_asm(enable_debug_info=True, use_local_scope=True) + caller
+        )
         passmanager.PassManager.parse(_PIPELINE).run(module.operation)
         (lowered,) = module.body.operations
         text = lowered.get_asm(enable_debug_info=True, use_local_scope=True)
@@ -134,14 +137,16 @@ def _as_program(region: Region) -> ExportedProgram:
         return nodes[item] if isinstance(item, Node) else _as_bytes(item)
 
     for source in region.inputs:
-        nodes[source] = new("placeholder", "tensor", value_of(source))
+        nodes[source] = new("placeholder", f"tensor{len(nodes)}", value_of(source))
     for expression, scalar in region.scalars.items():
-        numbers[expression] = new("placeholder", "scalar", scalar)
+        numbers[expression] = new("placeholder", f"scalar{len(numbers)}", scalar)
     placeholders = list(graph.nodes)
     for source in region.inputs:
         for axis, size in enumerate(value_of(source).shape):
             if not isinstance(expression := expression_of(size), int) and expression not in numbers:
-                numbers[expression] = new("call_function", aten.sym_size.int, size, (nodes[source], axis))
+                numbers[expression] = new(
+                    "call_function", aten.sym_size.int, size, (nodes[source], axis)
+                )
     for node in region.nodes:
         args, kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), translate)
         nodes[node] = new("call_function", node.target, value_of(node), args, kwargs)

@@ -94,7 +94,13 @@ class _Matcher:
             return None
         x, centred = given["input"], node.target is aten.layer_norm.default
         epsilon = given["eps"]
-        return ops.norm, {"x": x, "weight": weight, "bias": bias, "epsilon": epsilon, "centred": centred}
+        return ops.norm, {
+            "x": x,
+            "weight": weight,
+            "bias": bias,
+            "epsilon": epsilon,
+            "centred": centred,
+        }
 
     def _activation(self, node: Node, given: dict[str, Any]) -> Match:
         """Elsewhere than after a kernel of ours, IREE fuses it with its neighbours."""

@@ -45,7 +45,9 @@ class Example:
     def with_tensors(self, tensors: list[torch.Tensor]) -> "Example":
         """Copies them, since the module may change them, and one may be given twice."""
         given = (t.detach().cpu().clone(memory_format=torch.contiguous_format) for t in tensors)
-        return Example(*pytree.tree_map_only(torch.Tensor, lambda _: next(given), (self.args, self.kwargs)))
+        return Example(
+            *pytree.tree_map_only(torch.Tensor, lambda _: next(given), (self.args, self.kwargs))
+        )
 
     def by_name(self, module: torch.nn.Module) -> dict[str, Any]:
         names = inspect.signature(module.forward).parameters
@@ -87,6 +89,8 @@ def graph_of_module(
     require_callable(module, example)
     recorder, size = Recorder(target, Constants({})), options.tensor_parallelism_size
     own = example.with_tensors(example.tensors)
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows only the originals
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, example.args, example.kwargs)
     with timed("Tracing the module"), _watching_thetas(module, recorder):
         captured = capture(module, own.args, own.kwargs, dynamic_shapes, recorder)
     graph = copy_of(captured.graph)

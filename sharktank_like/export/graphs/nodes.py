@@ -36,7 +36,9 @@ class Call:
     _spec: pytree.TreeSpec
 
     @classmethod
-    def of(cls, function: Callable[..., Any], arguments: dict[str, Any]) -> tuple["Call", list[Any]]:
+    def of(
+        cls, function: Callable[..., Any], arguments: dict[str, Any]
+    ) -> tuple["Call", list[Any]]:
         """Also returns the tensors, or the nodes, among the arguments."""
         items, spec = pytree.tree_flatten(arguments)
         is_tensor = [isinstance(item, torch.Tensor | Node) for item in items]
@@ -135,7 +137,8 @@ def outputs_of(graph: Graph) -> list[Any]:
 def insert(before: Node, target: Any, *args: Any, value: Any = None, **kwargs: Any) -> Node:
     """A node from the same place as `before`. Without a `value`, the op works that out."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args, kwargs, name="node")
+        node = before.graph.call_function(target, name="node")
+    node.args, node.kwargs = args, kwargs  # afterwards, as FX warns of sizes among them
     if value is None:
         given, named = torch.fx.map_arg((args, kwargs), value_of)
         value = target(*given, **named)
@@ -178,6 +181,9 @@ def remove_unused(graph: Graph) -> None:
 
 
 def copy_of(graph: Graph) -> Graph:
-    copy = Graph()
-    copy.output(copy.graph_copy(graph, {}))
+    copy, copies = Graph(), dict[Node, Node]()
+    for node in graph.nodes:
+        new = copies[node] = copy.create_node(node.op, node.target, name=node.name)
+        new.args, new.kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        new.meta = dict(node.meta)
     return copy

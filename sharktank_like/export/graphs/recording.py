@@ -45,7 +45,9 @@ def _recorded(tensors: list[torch.Tensor], number: int) -> list[torch.Tensor]:
 @_recorded.register_fake
 def _fake_results(tensors: list[torch.Tensor], number: int) -> list[torch.Tensor]:
     return [
-        torch.empty([s if isinstance(s, int) else tensors[s[0]].shape[s[1]] for s in shape], dtype=t)
+        torch.empty(
+            [s if isinstance(s, int) else tensors[s[0]].shape[s[1]] for s in shape], dtype=t
+        )
         for shape, t in _records.get()[number].results
     ]
 
@@ -77,7 +79,10 @@ class Recorder:
         """The same tree, with planes that are read in the graph, and so stay as they are stored."""
 
         def watched(leaf: Leaf) -> Leaf:
-            original, copy = self.constants.add(leaf) if is_constant else leaf, leaf.named(leaf.name)
+            original, copy = (
+                self.constants.add(leaf) if is_constant else leaf,
+                leaf.named(leaf.name),
+            )
             copy.planes = {key: self._watched(Stored(original, key)) for key in leaf.planes}
             return copy
 
@@ -87,7 +92,9 @@ class Recorder:
         call, tensors = Call.of(function, arguments)
         self._add(_Record(call, []), tensors)
 
-    def alike(self, function: Callable[..., Any], x: torch.Tensor, **arguments: Any) -> torch.Tensor:
+    def alike(
+        self, function: Callable[..., Any], x: torch.Tensor, **arguments: Any
+    ) -> torch.Tensor:
         """For a function whose result has the shape and type of `x`."""
         call, tensors = Call.of(function, {"x": x, **arguments})
         return self._add(_Record(call, [([(0, n) for n in range(x.dim())], x.dtype)]), tensors)[0]

@@ -12,7 +12,11 @@ from sharktank_like.export.graphs.nodes import name_of
 from sharktank_like.support.errors import InputError
 
 _PACKAGE = Path(__file__).parents[2]
-_LIBRARIES = (Path(torch.__file__).parent, _PACKAGE, Path(traceback.__file__).with_name("contextlib.py"))
+_LIBRARIES = (
+    Path(torch.__file__).parent,
+    _PACKAGE,
+    Path(traceback.__file__).with_name("contextlib.py"),
+)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+),')
 _MOST_LINES, _WIDTH = 8, 300
 DATA_DEPENDENT = (

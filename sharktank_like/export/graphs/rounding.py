@@ -85,4 +85,6 @@ def _round_in_products(graph: Graph) -> None:
         found = _call_behind(given["x"], ops.fused_linear)
         if found and len(given["x"].users) == len(value_of(found[0])) == 1:
             product, arguments = found[0], found[1] | {"dtype": given["dtype"]}
-            substitute_call(node, insert_call(product, ops.fused_linear, value_of(node), **arguments))
+            substitute_call(
+                node, insert_call(product, ops.fused_linear, value_of(node), **arguments)
+            )

@@ -1,7 +1,7 @@
 """Tensor parallelism: one rank's graph, from a plan of column and row splits.
 
-A tensor is whole on every rank, or split along its last axis. A split passes through whatever treats
-each channel or head by itself, up to a row split. Before any other op, the parts are gathered.
+A tensor is whole on every rank, or split along its last axis. A split passes through whatever
+treats each channel or head by itself, up to a row split. For any other op, the parts are gathered.
 """
 
 from collections.abc import Callable, Mapping
@@ -43,7 +43,9 @@ def styles_of(graph: Graph, plan: Mapping[str, str], size: int) -> dict[str, str
     layers = {node.meta["module"]: given for node, given in calls(graph, ops.fused_linear)}
     styles = {}
     for pattern, style in plan.items():
-        matched = [n for n in layers if n.count(".") == pattern.count(".") and fnmatchcase(n, pattern)]
+        matched = [
+            n for n in layers if n.count(".") == pattern.count(".") and fnmatchcase(n, pattern)
+        ]
         if not matched:
             hint = f"names look like {next(iter(layers))}" if layers else "the module has none"
             raise InputError(f"{pattern!r} in the tensor-parallel plan is no linear layer; {hint}")
@@ -71,7 +73,9 @@ def graph_of_rank(
 
 
 class _Splitter:
-    def __init__(self, styles: Mapping[str, str], rank: int, size: int, constants: Constants) -> None:
+    def __init__(
+        self, styles: Mapping[str, str], rank: int, size: int, constants: Constants
+    ) -> None:
         self._styles, self._rank, self._size, self._constants = styles, rank, size, constants
         self._widths: dict[Node, int] = {}
         """Of the nodes that are split, the whole width."""
@@ -156,7 +160,10 @@ class _Splitter:
         def operand(x: Node) -> Node:
             return self._part(x, node) if shape_of(x) and self._width(x) != 1 else x
 
-        width, (args, kwargs) = shape_of(node)[-1], torch.fx.map_arg((node.args, node.kwargs), operand)
+        width, (args, kwargs) = (
+            shape_of(node)[-1],
+            torch.fx.map_arg((node.args, node.kwargs), operand),
+        )
         part = insert(node, node.target, *args, value=self._like_part(value_of(node)), **kwargs)
         substitute(node, self._marked(part, width))
 
