@@ -311,7 +311,8 @@ def test_the_cases_call_every_op(monkeypatch):
         case(arguments["x"], theta, step)
 
     run_eager()
-    assert called == set(ops.__all__) - {"linear"}  # which is fused_linear for one weight
+    # linear is fused_linear for one weight. attend has no portable kernel, and its own tests.
+    assert called == set(ops.__all__) - {"linear", "attend"}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

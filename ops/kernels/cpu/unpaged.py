@@ -13,7 +13,7 @@ from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_workgroup, register_tile
-from sharktank_like.ops.kernels.cpu.memory import Memory
+from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
 from sharktank_like.ops.kernels.cpu.transposing import column_groups, load_columns, store_columns
 from sharktank_like.ops.kernels.shared.formulas import LOWEST, exp_of_negative
 
@@ -52,6 +52,11 @@ def attend(
 
         tile, kv_start = _Tile(code, head_dim), unit // group * key_count * head_dim
         tile.begin(rows_of(code.read(q)), scale)
+        for token in code.range(first, tokens[-1] + 1):  # these rows are too far apart to foresee
+            row, next_tile = sequence * length + token, (length - 1 - token).at_most(lanes)
+            for channel in range(0, head_dim, CACHE_LINE // q.dtype.itemsize):
+                code.read(q).row(row + next_tile).prefetch(head * head_dim + channel)
+                code.write(result).row(row).prefetch(head * head_dim + channel)
         end = (tokens[-1] + 1).at_most(key_count) if causal else code.index(key_count)
         for start in code.range(0, end, tile.span):
             count = (end - start).at_most(tile.span)
@@ -74,7 +79,7 @@ class _Tile:
         self.code, self.dim, self.lanes = code, dim, code.lanes
         self.span = _SCORES_PER_SPAN // self.lanes // code.most_rows * code.most_rows
         self.queries, self.sums = self._scratch(), self._scratch()
-        self.scores = code.stack(self.span, self.lanes)
+        self.scores = code.stack(self.span + 1, self.lanes)
         self.largest = code.variable(code.constant(LOWEST, "f32", self.lanes))
         self.total = code.variable(self._zeros())
 
@@ -89,7 +94,7 @@ class _Tile:
         for first in code.range(0, count, code.most_rows):
             rows = [keys + (first + n).at_most(count - 1) * self.dim for n in range(code.most_rows)]
             scores = [code.variable(self._zeros()) for _ in rows]
-            for channel in code.range(0, self.dim):
+            for channel in _unrolled(code, self.dim):
                 queries = self._load(self.queries, channel)
                 for row, score in zip(rows, scores, strict=True):
                     score.set(queries.fma(row.load(channel), score))
@@ -123,12 +128,16 @@ class _Tile:
         code, before = self.code, self.largest + 0
         for key in code.range(0, count):
             self.largest.set(self.largest.at_least(self._load(self.scores, key)))
-        shrink, total = exp_of_negative(before - self.largest), code.variable(self._zeros())
-        for key in code.range(0, count):
-            weights = exp_of_negative(self._load(self.scores, key) - self.largest)
+        # Two keys at a time hide the latency of exp. An odd one's partner weighs nothing.
+        self._store(self.scores, count, code.constant(-math.inf, "f32", self.lanes))
+        largest = self.largest.joined(self.largest)
+        total = code.variable(code.constant(0, "f32", largest.lanes))
+        for key in code.range(0, count, 2):
+            weights = exp_of_negative(self.scores.load(key * self.lanes, largest.lanes) - largest)
             self._store(self.scores, key, weights)
             total.set(total + weights)
-        self.total.set(self.total.fma(shrink, total))
+        shrink, (even, odd) = exp_of_negative(before - self.largest), total.halves()
+        self.total.set(self.total.fma(shrink, even + odd))
         return shrink
 
     def add_values(
@@ -138,7 +147,7 @@ class _Tile:
         for channel, width in _strips(code, self.dim):
             strip = values + (channel * key_count + start * width)
             sums = [code.variable(self._zeros()) for _ in range(width)]
-            for key in code.range(0, count):
+            for key in _unrolled(code, count):
                 weights = self._load(self.scores, key)
                 for offset, total in enumerate(sums):
                     total.set(weights.fma(strip.load(key * width + offset), total))
@@ -183,18 +192,27 @@ def _by_head(k: Symbol, v: Symbol, dim: int) -> tuple[Symbol, Symbol]:
         tiles = _count_tiles(count, _KEYS_PER_COPY)
         sequence, first = code.workgroup // tiles, code.workgroup % tiles * _KEYS_PER_COPY
         stop = (first + _KEYS_PER_COPY).at_most(count)
-        for head in code.range(0, heads):
-            start = (sequence * heads + head) * count * dim
-            for key in code.range(first, stop):
-                source = code.read(k).row(sequence * count + key) + head * dim
+        for key in code.range(first, stop):
+            row = sequence * count + key
+            for head in code.range(0, heads):
+                copy = code.write(keys) + ((sequence * heads + head) * count + key) * dim
                 for channel, lanes in code.chunks(dim, code.lanes):
-                    code.write(keys).store(start + key * dim + channel, source.load(channel, lanes))
+                    code.read(v).row(row).prefetch(head * dim + channel)
+                    copy.store(channel, code.read(k).row(row).load(head * dim + channel, lanes))
+        for head in code.range(0, heads):
             for channel, width in _strips(code, dim):
-                strip = code.write(values) + (start + channel * count)
+                strip = code.write(values) + ((sequence * heads + head) * dim + channel) * count
                 for key in code.range(first, stop):
                     source = code.read(v).row(sequence * count + key) + head * dim
                     strip.store(key * width, source.load(channel, width))
     return keys, values
+
+
+def _unrolled(code: CpuDispatch, count: Size) -> Iterator[Value]:
+    """A loop with fewer instructions of its own, which matters when threads share a core."""
+    for start, steps in column_groups(code, count):
+        for step in range(steps):
+            yield start + step
 
 
 def _strips(code: CpuDispatch, dim: int) -> Iterator[tuple[Value, int]]:
