@@ -98,7 +98,8 @@ def _take_conditions(graph: Graph) -> list[Condition]:
     for node in list(graph.nodes):
         if node.target is aten._assert_scalar.default and node.all_input_nodes:
             holds = value_of(node.all_input_nodes[0])
-            if isinstance(holds, torch.SymBool) and not free_unbacked_symbols(holds):
+            is_open = isinstance(holds, torch.SymBool) and expression_of(holds).free_symbols
+            if is_open and not free_unbacked_symbols(holds):
                 conditions.append(Condition(expression_of(holds), node.meta["place"]))
     return conditions
 

@@ -28,6 +28,8 @@ def decompositions_for(target: Target) -> Table:
     turbines = current_aot_decompositions().items()
     return {
         **{op: how for op, how in turbines if getattr(op, "overloadpacket", op) not in _KEPT},
+        aten.__and__.Tensor: torch.bitwise_and,
+        aten.__or__.Tensor: torch.bitwise_or,
         aten.conv1d.default: _convolution,
         aten.conv2d.default: _convolution,
         aten.conv3d.default: _convolution,
