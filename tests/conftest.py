@@ -6,8 +6,10 @@ import pytest
 import torch
 import transformers
 
+from sharktank_like.runtime.drivers import find_gpus
 from sharktank_like.tools import cli
 from tests.helpers.common import compiled, write_llama
+from tests.helpers.modules import build_encoder
 
 transformers.logging.disable_progress_bar()
 
@@ -65,3 +67,16 @@ def one_block(tmp_path_factory):
 @pytest.fixture(scope="session")
 def h100_bundle(one_block, tmp_path_factory):
     return compiled(one_block, tmp_path_factory.mktemp("h100"), "fp8", target="h100")
+
+
+@pytest.fixture
+def vulkan():
+    if not find_gpus("vulkan"):
+        pytest.skip("there is no Vulkan driver; .ci/run shows how to install lavapipe")
+
+
+@pytest.fixture(scope="session")
+def module_bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("module") / "bundle"
+    build_encoder(folder)
+    return folder

@@ -1,6 +1,7 @@
 """`export` and `build`: the steps from a source to a bundle."""
 
 import platform
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -101,7 +102,17 @@ def _export(steps: Steps, model: Model, origin: Origin, options: ExportOptions) 
 
     target = choose_target(options.target, options.gpu_kernels)
     triton_version = target.backend == "triton" and triton.installed_version()
-    inputs = origin, model.name, options, target.flags, _kernels(target), triton_version
+    inputs: tuple[Any, ...] = (
+        origin,
+        model.name,
+        options,
+        target.flags,
+        _kernels(target),
+        triton_version,
+    )
+    layers = [x for b in model.decoder.blocks for x in (b, b.attention, b.feed_forward, b.norm)]
+    if any(map(records.is_extended, layers)):  # their code may have changed since the last time
+        inputs += (uuid.uuid4(),)
     steps.run("Exporting", inputs, work)
     return Bundle(steps.folder)
 

@@ -8,18 +8,30 @@ import functools
 import json
 import types
 import typing
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any, Literal, TypeVar
 
 from sharktank_like.support.errors import InputError
 
 T = TypeVar("T")
 
+_CLASS = "class"
 _field_types = functools.cache(typing.get_type_hints)
 
 
 def to_json(record: Any) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(record)))
+    return json.loads(json.dumps(record, default=_as_object))
+
+
+def is_extended(record: Any) -> bool:
+    """Whether its class is a user's own, derived from one of ours."""
+    own, *bases = (kind.__module__.startswith("sharktank_like.") for kind in type(record).__mro__)
+    return any(bases) and not own
+
+
+def _as_object(record: Any) -> dict[str, Any]:
+    named = {_CLASS: type(record).__name__} if is_extended(record) else {}
+    return named | {field.name: getattr(record, field.name) for field in fields(record)}
 
 
 def from_json(kind: type[T], value: object, where: str) -> T:
@@ -57,6 +69,9 @@ def _member_for(options: tuple[Any, ...], value: object) -> Any:
 
 
 def _convert_fields(kind: Any, value: dict[str, Any], where: str) -> Any:
+    if _CLASS in value:
+        value = dict(value)
+        kind = _subclass(kind, value.pop(_CLASS), where)
     known = {field.name: field for field in fields(kind)}
     if unknown := sorted(value.keys() - known.keys()):
         raise InputError(f"{where} has an unknown field {unknown[0]!r}")
@@ -65,3 +80,13 @@ def _convert_fields(kind: Any, value: dict[str, Any], where: str) -> Any:
             raise InputError(f"{where} lacks the field {name!r}")
     hints = _field_types(kind)
     return kind(**{name: _convert(hints[name], v, f"{where}.{name}") for name, v in value.items()})
+
+
+def _subclass(kind: type, name: object, where: str) -> type:
+    """The latest of that name. Nothing is imported, as that would run code that a file names."""
+    family = [kind]
+    for member in family:
+        family += member.__subclasses__()
+    if not (named := [member for member in family if member.__name__ == name]):
+        raise InputError(f"{where} is a {name!r:.60}; import the module that defines it first")
+    return named[-1]

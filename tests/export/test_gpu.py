@@ -20,16 +20,19 @@ from sharktank_like.ops.kernels.gpu.weights import to_fnuz
 from sharktank_like.runtime.devices import Placement, runtime_tool
 from sharktank_like.runtime.drivers import find_gpus
 from sharktank_like.support import irpa
-from tests.helpers.common import FP8, ROOT, SMOLLM, TEXT, compiled, exported, slow_but, validate
+from tests.helpers.common import (
+    FP8,
+    SMOLLM,
+    TEXT,
+    apart,
+    compiled,
+    exported,
+    slow_but,
+    validate,
+)
 from tests.helpers.kernels import every_code, instructions_of
 
 KINDS = ["triton", "portable"]
-
-
-@pytest.fixture
-def vulkan():
-    if not find_gpus("vulkan"):
-        pytest.skip("there is no Vulkan driver; .ci/run shows how to install lavapipe")
 
 
 @pytest.mark.slow
@@ -227,15 +230,6 @@ def test_product_names_and_unknown_targets():
 def test_what_a_gpu_cannot_do_is_refused(one_block, options, message, tmp_path):
     with pytest.raises(stl.InputError, match=message):
         exported(one_block, tmp_path / "out", **options)
-
-
-def apart(*arguments):
-    """In another process, since an open lavapipe device keeps a core busy for good."""
-    run = subprocess.run(
-        [sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
-    return run.stdout
 
 
 @pytest.mark.usefixtures("vulkan")

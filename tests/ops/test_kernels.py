@@ -171,7 +171,7 @@ def test_a_users_layout_saves_and_exports_with_a_notice(tmp_path, caplog):
     assert stl.validate_layer(
         linear, stl.load(tmp_path / "d.irpa").root_theta, torch.randn(2, 8)
     ).passed
-    assert "decoded to floats at export: a.weight" in caplog.text
+    assert "lowered from its torch definition, and slow: a.weight" in caplog.text
 
 
 def test_a_users_kernel_wins_by_priority_and_a_tie_is_refused(run, monkeypatch):
@@ -186,11 +186,6 @@ def test_a_users_kernel_wins_by_priority_and_a_tie_is_refused(run, monkeypatch):
     ops.add.kernel("cpu", "rival", priority=1)(lambda trace, x, y: x)
     with pytest.raises(stl.InputError, match="only_the_first and rival both accept"):
         run(double, {}, torch.ones(1, 4))
-
-
-def test_a_plain_torch_op_in_a_layer_is_named(run):
-    with pytest.raises(stl.InputError, match="tanh cannot be exported"):
-        run(lambda x, theta, step: torch.tanh(x), {}, torch.ones(1, 4))
 
 
 def test_a_tensors_name_stays_text_in_mlir(run):

@@ -46,7 +46,11 @@ def read_config(path: Path) -> Settings:
 
 def translate(config: Settings) -> Translation:
     config.expect(is_causal=True)
-    return config.choice("model_type", FAMILIES)(config)
+    try:
+        family = config.choice("model_type", FAMILIES)
+    except InputError as error:
+        raise InputError(f"{error}. `build` takes other models too, as torch modules") from None
+    return family(config)
 
 
 def translate_config(folder: Path) -> Translation:
