@@ -57,6 +57,7 @@ def validate_module(
     if not probe.taps.keys() <= {node.meta.get("tap") for node in traced.graph.nodes}:
         raise InputError("the reference is another model: it does not take the bundle's steps")
     labels, limits = labels_in(interface.result, "output"), dict[str, float]()
+    noises = [0.0] * len(signature.results)
     cases = choose_cases(interface, signature.arguments, traced.captured, example)
     with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
         runners = Runners(bundle, placement, Path(scratch))
@@ -78,7 +79,8 @@ def validate_module(
                 shipped = list(runner.run(FORWARD, signature, arguments).values())
             findings.add_strays(runners.stand_in.take_strays(), case.name)
             probed = _compare_steps(findings, traced, case, observation, bool(manifest.gpu_driver))
-            noises = _noises(traced, case, expected, exact)
+            # A small case has too few numbers to tell its own noise.
+            noises = list(map(max, noises, _noises(traced, case, expected, exact)))
             for number, port in enumerate(signature.results):
                 got, label = shipped[number].load(), labels[number]
                 error, tolerance = _step_error(got, probed[number]), tolerance_for(got.dtype)

@@ -147,7 +147,7 @@ REFUSED = {
     "cond.*torch.where": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
     "numpy": lambda x: torch.from_numpy(x.numpy() + 1),
     "rand_like.*random": lambda x: x + torch.rand_like(x),
-    "linalg_eigvalsh.*no lowering": lambda x: torch.linalg.eigvalsh(x.mT @ x),
+    "linalg_eigh.*no lowering": lambda x: torch.linalg.eigvalsh(x.mT @ x),
     "fft.*": lambda x: torch.fft.rfft(x).real,
     "_to_copy.*ops.quantize": lambda x: x.to(torch.float8_e4m3fn).float(),
 }

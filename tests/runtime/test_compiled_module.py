@@ -75,7 +75,7 @@ def test_each_kind_of_bundle_names_its_class(module_bundle, float_bundle):
     with pytest.raises(stl.InputError, match="CompiledModule"):
         stl.LLM(module_bundle)
     with pytest.raises(stl.InputError, match="LLM"):
-        stl.CompiledModule(float_bundle.folder)
+        stl.CompiledModule(float_bundle)
 
 
 def test_running_needs_no_torch(module_bundle):

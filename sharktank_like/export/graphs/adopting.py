@@ -1,5 +1,6 @@
 """Turns the graph of an exported program into one with our kinds of node."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,9 @@ from sharktank_like.support.reporting import notice
 
 aten = torch.ops.aten
 
+_TURN_PARTS = (6.28125, 127 / 2**16, math.tau - 6.28125 - 127 / 2**16)
+"""The first two have so few bits that their products with up to 2¹⁶ turns are exact."""
+
 
 @dataclass(frozen=True)
 class Condition:
@@ -59,6 +63,8 @@ def adopt(program: ExportedProgram, recorder: Recorder) -> tuple[Graph, list[Con
             _inline_size(node)
         elif node.target is aten._to_copy.default:
             _cast_without_fp8(node, recorder.constants)
+        elif node.target in (aten.sin.default, aten.cos.default):
+            _take_off_turns(node)
     return graph, conditions
 
 
@@ -147,3 +153,13 @@ def _cast_without_fp8(node: Node, constants: Constants) -> None:
         bits = insert(node, aten.view.dtype, source, torch.uint8)
         indices = insert(node, aten._to_copy.default, bits, dtype=torch.int64)
         substitute(node, insert(node, aten.index.Tensor, table, [indices]))
+
+
+def _take_off_turns(node: Node) -> None:
+    """IREE's sine is accurate only for small angles, and rotary positions give large ones."""
+    angles = insert(node, aten._to_copy.default, node.args[0], dtype=torch.float32)
+    turns = insert(node, aten.round.default, insert(node, aten.div.Tensor, angles, math.tau))
+    for part in _TURN_PARTS:
+        angles = insert(node, aten.sub.Tensor, angles, insert(node, aten.mul.Tensor, turns, part))
+    result = insert(node, node.target, angles)
+    substitute(node, insert(node, aten._to_copy.default, result, dtype=value_of(node).dtype))

@@ -17,7 +17,7 @@ from sharktank_like.export.graphs.decompositions import decompositions_for, torc
 from sharktank_like.export.graphs.lowering import unsupported_in
 from sharktank_like.export.graphs.matching import match_ops
 from sharktank_like.export.graphs.recording import Recorder
-from sharktank_like.export.graphs.refusals import failed_export
+from sharktank_like.export.graphs.refusals import failed_export, recording_places
 from sharktank_like.export.graphs.regions import Region, schedule
 from sharktank_like.export.graphs.simplifying import simplify
 from sharktank_like.ops.emit.tracing import KernelUse
@@ -71,8 +71,8 @@ def _exporting(recorder: Recorder) -> Iterator[None]:
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.filterwarnings("ignore", ".*LeafSpec")
-            with torch.no_grad(), recorder.active():
+            warnings.filterwarnings("ignore", ".*(LeafSpec|_flat_weights)")
+            with torch.no_grad(), recorder.active(), recording_places():
                 yield
     except InputError:
         raise

@@ -22,12 +22,15 @@ Table = dict[Any, Callable[..., Any]]
 
 _KEPT = (aten.addmm, aten.t, aten._to_copy, aten.lift_fresh_copy)
 """Turbine would decompose these, but our passes look for them."""
+_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+"""They count as random for their dropout, and would be refused."""
 
 
 def decompositions_for(target: Target) -> Table:
     turbines = current_aot_decompositions().items()
     return {
         **{op: how for op, how in turbines if getattr(op, "overloadpacket", op) not in _KEPT},
+        **{op: _default_decompositions()[op] for op in _RECURRENT},
         aten.__and__.Tensor: torch.bitwise_and,
         aten.__or__.Tensor: torch.bitwise_or,
         aten.conv1d.default: _convolution,

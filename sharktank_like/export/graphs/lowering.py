@@ -75,9 +75,6 @@ def _try_lowering(region: Region) -> str | None:
         try:
             _lowered[name] = _in_linalg(_as_program(region), name, arguments, results)
         except Exception:  # the importer has no error type of its own
-            if __import__("os").environ.get("DBG"):
-                __import__("traceback").print_exc()
-                print(region.nodes)  # DBG
             _lowered[name] = None
     return _lowered[name]
 
@@ -87,9 +84,7 @@ def _in_linalg(
 ) -> str | None:
     imported = aot.export(program, function_name="imported").mlir_module
     with imported.context as context:
-        context.attach_diagnostic_handler(
-            lambda diagnostic: not __import__("os").environ.get("DBG")
-        )  # DBG
+        context.attach_diagnostic_handler(lambda diagnostic: True)
         (function,) = imported.regions[0].blocks[0].operations
         function.attributes["sym_visibility"] = ir.StringAttr.get("private")
         caller = _caller(name, function.type, arguments, results)

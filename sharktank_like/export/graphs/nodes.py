@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
@@ -141,7 +142,8 @@ def insert(before: Node, target: Any, *args: Any, value: Any = None, **kwargs: A
     node.args, node.kwargs = args, kwargs  # afterwards, as FX warns of sizes among them
     if value is None:
         given, named = torch.fx.map_arg((args, kwargs), value_of)
-        value = target(*given, **named)
+        with enable_python_dispatcher():  # without it, some ops fix the dynamic sizes
+            value = target(*given, **named)
     node.meta = {key: before.meta.get(key, "") for key in ("module", "place")} | {"val": value}
     return node
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from sharktank_like import ops
 from sharktank_like.export.graphs.constants import Constants
 from sharktank_like.export.graphs.nodes import Call, Stored, as_list
 from sharktank_like.ops.checks import NoKernelError
@@ -115,6 +116,8 @@ class Recorder:
         return originals[0]
 
     def _op(self, op: Op[..., Any], arguments: dict[str, Any]) -> Any:
+        if op is ops.fused_linear and isinstance(width := arguments["x"].shape[-1], torch.SymInt):
+            torch._check(width == arguments["weights"][0].shape[-1])  # as torch's product would
         try:
             call, tensors = Call.of(op, pytree.tree_map_only(Leaf, self._original, arguments))
             results, is_single = try_kernel(call, tensors, self.target)

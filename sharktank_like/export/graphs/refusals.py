@@ -1,12 +1,17 @@
 """Errors that name what cannot be exported, and the line of the user's code that does it."""
 
+import functools
+import itertools
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.fx import Node
+from torch.fx.proxy import TracerBase
 
 from sharktank_like.export.graphs.nodes import name_of
 from sharktank_like.support.errors import InputError
@@ -23,6 +28,18 @@ DATA_DEPENDENT = (
     "Python would need the values in a tensor, which are not known at export; "
     "use tensor ops of fixed shapes, such as torch.where"
 )
+
+
+@contextmanager
+def recording_places() -> Iterator[None]:
+    """Left to itself, torch records only the frames of functions that are named `forward`."""
+
+    def users_frames(tracer: object, frames: traceback.StackSummary) -> traceback.StackSummary:
+        inside = itertools.dropwhile(lambda frame: frame.name != "forward", frames)
+        return traceback.StackSummary.from_list([f for f in inside if _is_users(f.filename)])
+
+    with mock.patch.object(TracerBase, "_filter_traceback_frames", users_frames):
+        yield
 
 
 def place_in(stack_trace: str | None) -> str:
@@ -65,6 +82,7 @@ def _users_place(frames: Iterable[tuple[str, object]]) -> str:
     return places[-1] if places else ""
 
 
+@functools.cache
 def _is_users(file: str) -> bool:
     is_generated = file.startswith(("<eval_with_key", "<frozen"))
     return not is_generated and not any(map(Path(file).is_relative_to, _LIBRARIES))
