@@ -116,7 +116,8 @@ def _rounded(
         leaves.update(calibrate_module(found, needy, examples, report))
     elif calibration is not None or options.calibration_samples:
         notice(f"the scheme {options.scheme} needs no calibration, so none is done")
-    for name in track([name for name in schemes if name not in needy], "Rounding"):
+    plain = [name for name in schemes if name not in needy]
+    for name in track(plain, "Rounding") if plan else plain:
         floats = found.float_leaves(name)
         leaves[name] = materialized(rounded_node(floats, plan[name]) if name in plan else floats)
     return leaves

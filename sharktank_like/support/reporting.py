@@ -62,3 +62,13 @@ def format_bytes(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+@contextmanager
+def keeping_root_logger() -> Iterator[None]:
+    """IREE logs to the root logger, which then sets itself up to print, if it has no handler."""
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)

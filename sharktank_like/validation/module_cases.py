@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.fx import Graph
 
 from sharktank_like.bundle.manifest import FORWARD, FreeSize, Interface, Port
 from sharktank_like.export.graphs.capture import Captured
-from sharktank_like.export.graphs.nodes import inputs_of
+from sharktank_like.export.graphs.nodes import expression_of, inputs_of, value_of
 from sharktank_like.export.graphs.sizes import as_number, solve
 
 
@@ -49,6 +50,12 @@ def choose_cases(
     cases = [own, *[case for case in others if is_allowed(case)][:1]]
     cases += [smallest] if is_allowed(smallest) else []
     return list({case.name: case for case in cases}.values())
+
+
+def count_activations(graph: Graph, case: Case) -> int:
+    sizes = solve(inputs_of(graph), (x.shape for x in case.tensors))
+    counts = (value_of(node).numel() for node in graph.nodes if "tap" in node.meta)
+    return sum(as_number(expression_of(count), sizes) for count in counts)
 
 
 def _other(size: int, least: int, most: int, step: int) -> int:

@@ -19,7 +19,7 @@ from sharktank_like.runtime.devices import Placement
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import track
 from sharktank_like.types.dtypes import parse_dtype
-from sharktank_like.validation.module_cases import Case, choose_cases
+from sharktank_like.validation.module_cases import Case, choose_cases, count_activations
 from sharktank_like.validation.module_errors import CONCLUSIVE_BELOW
 from sharktank_like.validation.module_tracing import check_tracing, error_of, is_16_bits
 from sharktank_like.validation.observation import Observation
@@ -39,6 +39,8 @@ from sharktank_like.validation.tolerances import tolerance_for
 
 _NOISE_MARGIN = 3
 """Two runs that each round by themselves lie about 1.4 times as far apart as one from the exact."""
+_MANY_ACTIVATIONS = 2**24
+"""Triton's interpreter takes seconds over these, so it gets fewer calls."""
 _PROBE = f"probe_{FORWARD}"
 
 
@@ -62,6 +64,9 @@ def validate_module(
     with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
         runners = Runners(bundle, placement, Path(scratch))
         runner = runners.of_stage(0)
+        is_brief = runners.stand_in.interprets
+        is_brief &= count_activations(traced.graph, cases[0]) > _MANY_ACTIVATIONS
+        cases = cases[::2] if is_brief and len(cases) > 2 else cases  # the example and the smallest
         for case in track(cases, "Comparing with eager torch"):
             call = example_of(interface, case.tensors)
             try:
@@ -73,25 +78,25 @@ def validate_module(
                 ) from error
             exact = check_tracing(findings, module, call, traced.captured.graph, case.name)
             arguments = dict(zip((p.name for p in signature.arguments), case.tensors, strict=True))
-            observation = Observation()
+            observation, shipped = Observation(), None
             with runners.stand_in.serving():
                 observation.add(probe, runner.run(_PROBE, probe.signature, arguments), [])
-                shipped = list(runner.run(FORWARD, signature, arguments).values())
+                if not is_brief or case is cases[-1]:
+                    shipped = list(runner.run(FORWARD, signature, arguments).values())
             findings.add_strays(runners.stand_in.take_strays(), case.name)
             probed = _compare_steps(findings, traced, case, observation, bool(manifest.gpu_driver))
             # A small case has too few numbers to tell its own noise.
             noises = list(map(max, noises, _noises(traced, case, expected, exact)))
             for number, port in enumerate(signature.results):
-                got, label = shipped[number].load(), labels[number]
-                error, tolerance = _step_error(got, probed[number]), tolerance_for(got.dtype)
-                findings.add(Check(END_TO_END, f"{label} as probed", case.name, error, tolerance))
+                got, label = probed[number], labels[number]
+                if shipped is not None:
+                    got, result = shipped[number].load(), f"{label} as probed"
+                    error, tolerance = _step_error(got, probed[number]), tolerance_for(got.dtype)
+                    findings.add(Check(END_TO_END, result, case.name, error, tolerance))
                 limit = _limit(got.dtype, noises[number], max(noises))
                 limits.setdefault(port.name, limit)
-                error, result = (
-                    _step_error(got, expected[number]),
-                    f"{label} {OUTPUT_AGAINST_EAGER}",
-                )
-                is_tight = limit < CONCLUSIVE_BELOW
+                error, is_tight = _step_error(got, expected[number]), limit < CONCLUSIVE_BELOW
+                result = f"{label} {OUTPUT_AGAINST_EAGER}"
                 findings.add(Check(END_TO_END, result, case.name, error, limit, is_tight))
     sizes = f"It was called as {', '.join(case.name for case in cases)}."
     report = findings.report(*[sizes] * bool(interface.sizes), *runners.caveats)

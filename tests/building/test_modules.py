@@ -71,7 +71,7 @@ def test_every_scheme(scheme, tmp_path):
 def test_a_quantized_module_is_built_as_it_is(tmp_path):
     model, x = randomize(nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 4))), torch.randn(5, 64)
     quantized = stl.quantize_module(model, "int8", exclude=["1"])
-    stl.build_module(quantized, (x,), tmp_path / "out")
+    stl.build_module(quantized, (x,), tmp_path / "out", exact=True)
     assert_close(stl.CompiledModule(tmp_path / "out")(x), quantized(x))
     assert len(Bundle(tmp_path / "out").manifest.layer_formats) == 2
 

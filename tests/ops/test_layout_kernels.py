@@ -1,5 +1,7 @@
 """Every layout, through each form of product and the lookup, against its own `dequantize`."""
 
+import re
+
 import pytest
 import torch
 
@@ -59,7 +61,7 @@ def test_integer_products(name, target, rows, tmp_path):
         torch.randn(rows, DEPTH),
     )
     got = run_layer(products, theta, {"x": x}, None, tmp_path, tmp_path, target).tap("a")
-    assert "llvm.x86" in (tmp_path / "layer.mlir").read_text()
+    assert re.search("vpdpbusd|pmadd", (tmp_path / "layer.mlir").read_text())
     assert error(got, ops.quantize(x, quantizer) @ leaves["a"].dequantize().T) < 1e-5
 
 
@@ -113,5 +115,5 @@ def test_every_form_compiles_for_other_processors(processor, tmp_path):
     bundle = compiled(dataset, tmp_path / "out", target=f"cpu:{processor}", bs_decode=(1, 8))
     has_integers = processor in ("znver4", "skylake-avx512")
     mlir = (bundle / "model.mlir").read_text()
-    assert ("llvm.x86" in mlir) == has_integers
+    assert bool(re.search("vpdpbusd|pmadd", mlir)) == has_integers
     assert ("vdpbf16ps" in mlir) == (processor == "znver4")

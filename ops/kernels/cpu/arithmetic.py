@@ -24,10 +24,12 @@ class InputOrder:
 
     x: Symbol
     columns: int
+    spare_rows: int
+    """The last tile reads past the last row, and drops what comes of that."""
 
     def new(self, dtype: torch.dtype, columns_per_element: int = 1) -> Symbol:
         width = round_up(self.x.width, self.columns) // columns_per_element
-        return self.x.trace.new((*self.x.shape[:-1], width), dtype)
+        return self.x.trace.new((self.x.count_rows() + self.spare_rows, width), dtype)
 
     def origin(self, code: CpuDispatch, row: Size, column: Size) -> Value:
         """Add any column of the same slab to this, and you have its place."""
@@ -44,6 +46,8 @@ class Arithmetic(ABC):
     fields_per_step: int
     most_rows: int
     """How many rows' sums fit the registers."""
+    decodes: bool = True
+    """False if the fields are stored as they are used."""
 
     @abstractmethod
     def take_input(self, order: InputOrder) -> None:
@@ -68,6 +72,7 @@ class FloatArithmetic(Arithmetic):
     def __init__(self, panels: Panels) -> None:
         self.panels = panels
         _, self.most_rows = register_tile(panels.codes.trace.target)
+        self.decodes = panels.codes.dtype != torch.float32
 
     def take_input(self, order: InputOrder) -> None:
         x, self._copy = order.x, order.new(torch.float32)

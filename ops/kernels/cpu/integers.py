@@ -35,9 +35,10 @@ def has_integer_product(target: Target, weight: InferenceTensor) -> bool:
 
 
 class IntegerArithmetic(Arithmetic):
-    """A step is a unit. Its fields are its quads, part after part, then its scale and offset."""
+    """A step is a unit. Its fields are its quads, part after part, then its scale and offset.
 
-    most_rows = 4
+    A symmetric layout needs no offset, and one with a scale per channel needs neither.
+    """
 
     def __init__(self, panels: PackedPanels, quantizer: Quantizer, amax: Symbol | None) -> None:
         self.panels: PackedPanels = panels
@@ -46,10 +47,15 @@ class IntegerArithmetic(Arithmetic):
         self._quads = panels.unit // QUAD
         # AVX2 sums pairs of products in 16 bits, which whole bytes would overflow.
         self._parts = 2 if panels.layout.bits == 8 and not self._has_vnni else 1
-        self.columns_per_step, self.fields_per_step = panels.unit, self._parts * self._quads + 2
+        self._is_symmetric = not (panels.layout.has_zero or panels.layout.has_offset)
+        self._factor_count = 0 if panels.scales is not None else 1 if self._is_symmetric else 2
+        self.columns_per_step = panels.unit
+        self.fields_per_step = self._parts * self._quads + self._factor_count
+        self.most_rows = 6 if self._has_vnni and self._is_symmetric else 4
+        self.decodes = self._parts > 1 or self._factor_count > 0
 
     def take_input(self, order: InputOrder) -> None:
-        """As quads of codes, and for each unit its scale and that times the sum of its codes."""
+        """As quads of codes, and for each unit its scale and what the weights' offset adds."""
         x, unit, quantizer = order.x, self.columns_per_step, self._quantizer
         self._codes = order.new(torch.int32, QUAD)
         self._factors = order.new(torch.float32, unit // 2)
@@ -66,7 +72,7 @@ class IntegerArithmetic(Arithmetic):
                     code.write(self._codes).store_raw(place // QUAD, quads)
                     factors = code.write(self._factors) + place // unit * 2
                     factors.store(0, scale)
-                    factors.store(1, scale * codes.reduce("add"))
+                    factors.store(1, self._offset_term(scale, codes.reduce("add")))
 
     def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
         for block, first_quad in self.panels.units(strip, start, stop):
@@ -75,12 +81,24 @@ class IntegerArithmetic(Arithmetic):
 
     def add(self, code: CpuDispatch, k: Value, fields: Fields, sums: Sums) -> None:
         inputs = [code.read(self._codes) + origin // QUAD + k // QUAD for origin in sums]
-        dots = (self._dots_in_32_bits if self._has_vnni else self._dots_in_16_bits)(fields, inputs)
-        unit = self.panels.unit
-        scale, offset = (fields(self.fields_per_step - back) for back in (2, 1))
-        for (origin, total), dot in zip(sums.items(), dots, strict=True):
-            own = code.read(self._factors) + (origin // unit + k // unit) * 2
-            total.set(dot.to("f32").fma(scale * own.load(0), offset.fma(own.load(1), total)))
+        unit, lanes = self.panels.unit, next(iter(sums.values())).lanes
+        owns = [code.read(self._factors) + (origin // unit + k // unit) * 2 for origin in sums]
+        dots = [code.constant(0, "i32", lanes)] * len(sums)
+        if self._is_symmetric:
+            dots = [own.load(1).view("i32").broadcast(lanes) for own in owns]
+        add_dots = self._add_in_32_bits if self._has_vnni else self._add_in_16_bits
+        dots = add_dots(dots, fields, inputs)
+        factors = [fields(self._parts * self._quads + n) for n in range(self._factor_count)]
+        for own, total, dot in zip(owns, sums.values(), dots, strict=True):
+            scale = factors[0] * own.load(0) if factors else own.load(0)
+            earlier = total if self._is_symmetric else factors[1].fma(own.load(1), total)
+            total.set(dot.to("f32").fma(scale, earlier))
+
+    def _offset_term(self, scale: Value, sum_of_codes: Value) -> Value:
+        """With a symmetric layout, it is the integer that a dot product starts from."""
+        if self._is_symmetric:
+            return (sum_of_codes * -self.panels.layout.center).to("i32").view("f32")
+        return scale * sum_of_codes
 
     def _field(self, strip: Strip, block: Value, first_quad: int, number: int) -> Value:
         part, quad = divmod(number, self._quads)
@@ -89,21 +107,22 @@ class IntegerArithmetic(Arithmetic):
         word = self.panels.quad(strip, block, first_quad + quad)
         return word if self._parts == 1 else (word >> _NIBBLE * part) & 0x0F0F0F0F
 
-    def _dots_in_32_bits(self, fields: Fields, inputs: Sequence[Memory]) -> list[Value]:
-        dots: list[Value] = []
+    def _add_in_32_bits(
+        self, dots: list[Value], fields: Fields, inputs: Sequence[Memory]
+    ) -> list[Value]:
         for quad in range(self._quads):
             codes = fields(quad).view("i32").view("i8")
-            dots = dots or [codes.code.constant(0, "i32", codes.lanes // QUAD)] * len(inputs)
             for row, source in enumerate(inputs):
                 x = source.load_raw(quad).broadcast(codes.lanes // QUAD).view("i8")
                 dots[row] = instruction("avx512.vpdpbusd.512", "i32", dots[row], codes, x)
         return dots
 
-    def _dots_in_16_bits(self, fields: Fields, inputs: Sequence[Memory]) -> list[Value]:
+    def _add_in_16_bits(
+        self, dots: list[Value], fields: Fields, inputs: Sequence[Memory]
+    ) -> list[Value]:
         """Adds up as many quads as 16 bits are sure to hold, and widens only their sum."""
         largest_code = 2 ** (self.panels.layout.bits // self._parts) - 1
         together = min(self._quads, _LARGEST_INT16 // (2 * largest_code * _LARGEST_INPUT))
-        dots: list[Value] = []
         for part, first in itertools.product(range(self._parts), range(0, self._quads, together)):
             pairs: list[Value] = []
             for quad in range(first, first + together):

@@ -20,7 +20,7 @@ from torch.nn import functional
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Quad, Strip, as_panels, rows_of
-from sharktank_like.ops.kernels.shared.channels import PANEL, Channels, round_up
+from sharktank_like.ops.kernels.shared.channels import PANEL, Channels, is_scaled_per_channel, round_up
 from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, from_stored
 from sharktank_like.ops.kernels.shared.formulas import group_factors
 from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
@@ -62,6 +62,8 @@ class PackedPanels(Panels):
             for key in first.planes
             if key != "codes" and not (key == "offset" and self._shares_a_byte)
         ]
+        if is_scaled_per_channel(first):
+            self.scales, keys = self.channels.scales(trace, weights, 1), []
         self._planes = {key: self._parameter(trace, key, weights) for key in keys}
 
     def quads(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Quad]]:
@@ -98,6 +100,9 @@ class PackedPanels(Panels):
 
     def factors(self, strip: Strip, k: Value) -> tuple[Value, Value]:
         """The scale and the offset at a column."""
+        if self.scales is not None:
+            one = strip.code.constant(1, "f32", strip.lanes)
+            return one, one * -self.layout.center
         column = (k - self.lead).at_least(0).at_most(self._like.shape[-1] - 1)
 
         def plane(key: str) -> Value:

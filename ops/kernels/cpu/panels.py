@@ -50,6 +50,8 @@ class Strip:
     panel: Value
     lane: Size
     lanes: int
+    is_cached: bool = False
+    """It was asked for already."""
 
     def start(self, parameter: Symbol, stream: Size = 0) -> Memory:
         _, panels, rows, _ = parameter.shape
@@ -65,7 +67,7 @@ class Strip:
 
     def prefetch_after(self, parameter: Symbol, row: Value) -> None:
         ahead = _PREFETCH_BYTES // parameter.dtype.itemsize
-        self.prefetch(parameter, row * PANEL + ahead, PANEL)
+        self.prefetch(parameter, row * PANEL + ahead, 0 if self.is_cached else PANEL)
 
 
 Quad = Callable[[int], Value]

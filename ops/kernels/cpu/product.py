@@ -12,16 +12,17 @@ from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol
 from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_workgroup
-from sharktank_like.ops.kernels.cpu.memory import Memory
+from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
 from sharktank_like.ops.kernels.cpu.panels import Strip, rows_of
 from sharktank_like.ops.kernels.shared.channels import PANEL, round_up
 
 _DECODE_BYTES_PER_WORKGROUP = 65536
 _MOST_STREAMED_ROWS = 2
 # These three share the 32 KiB of stack that IREE allows, whatever the matrix's size.
-_ROWS_PER_WORKGROUP = 64
-_DECODED_BYTES = 20480
+_ROWS_PER_WORKGROUP = 96
+_DECODED_BYTES = 16384
 _ROWS_PER_EXPERT_SCAN = 512
+_PREFETCHING_TILES = 8  # a block may have far fewer rows than it has room for
 
 RowOf = Callable[[Value], Value]
 
@@ -54,8 +55,11 @@ class Product:
         order = self._take_input(tiled=True)
         workgroups = (rows + (self.block_rows - 1)) // self.block_rows * self.panel_count
         with per_workgroup(self.trace, "linear_prefill", workgroups) as code:
-            start = code.workgroup // self.panel_count * self.block_rows
-            count = (code.size(rows) - start).at_most(self.block_rows)
+            total, height = code.index(code.size(rows)), self.arithmetic.most_rows
+            blocks = (total + (self.block_rows - 1)) // self.block_rows
+            size = (total + (blocks * height - 1)) // (blocks * height) * height  # evenly
+            start = code.workgroup // self.panel_count * size
+            count = (total - start).at_most(size)
             panel = code.workgroup % self.panel_count
             self._in_tiles(code, order, panel, count, lambda number: start + number)
 
@@ -82,13 +86,14 @@ class Product:
                 found.set(is_ours.select(found + 1, found))
             for first in code.range(0, found, self.block_rows):
                 count, listed = (found - first).at_most(self.block_rows), chosen + first
-                self._in_tiles(code, order, panel, count, _looking_up(listed))
+                self._in_tiles(code, order, panel, count, _looking_up(listed, count))
 
     def _take_input(self, *, tiled: bool) -> InputOrder:
         arithmetic, whole = self.arithmetic, round_up(self.panels.depth, PANEL)
         steps = _DECODED_BYTES // (arithmetic.fields_per_step * PANEL * torch.float32.itemsize)
         slab = steps * arithmetic.columns_per_step // PANEL * PANEL
-        order = InputOrder(self.x, min(slab, whole) if tiled else whole)
+        slab = round_up(-(-whole // -(-whole // slab)), PANEL)  # all of about one size
+        order = InputOrder(self.x, slab if tiled else whole, arithmetic.most_rows)
         arithmetic.take_input(order)
         return order
 
@@ -104,63 +109,84 @@ class Product:
         for k, fields in self.arithmetic.steps(Strip(code, panel, 0, PANEL), 0, self.panels.depth):
             self.arithmetic.add(code, k, fields, sums)
         for row, total in zip(rows, sums.values(), strict=True):
-            self._finish(code, panel, row, total)
+            self._finish(code, panel, 0, row, total)
 
     def _in_tiles(
         self, code: CpuDispatch, order: InputOrder, panel: Value, count: Size, row_of: RowOf
     ) -> None:
-        """Decodes a slab of columns into the L1 cache, and passes every tile of rows over it."""
+        """Brings a slab of columns into the L1 cache, and passes every tile of rows over it."""
         arithmetic, depth = self.arithmetic, self.panels.depth
         most = self.block_rows if isinstance(count, Value) else count
         tiles = -(-most // arithmetic.most_rows)
-        height = -(-most // tiles)
+        height, strips = -(-most // tiles), PANEL // code.lanes
         slab, totals = _Slab(code, arithmetic, order.columns), code.stack(tiles * height, PANEL)
         for number in code.range(0, (count + (height - 1)) // height * height):
             totals.row(number).store(0, code.constant(0, "f32", PANEL))
         for start in code.range(0, depth, slab.columns):
             stop = (start + slab.columns).at_most(depth)
             slab.fill(panel, start, stop)
-            for first in code.range(0, count, height):  # the last row fills up the last tile
-                rows = [row_of((first + n).at_most(count - 1)) for n in range(height)]
+            for first in code.range(0, count, height):
+                rows = [row_of(first + n) for n in range(height)]
                 origins = [order.origin(code, row, start) for row in rows]
                 for lane in code.range(0, PANEL, code.lanes):
-                    share = first // height * (PANEL // code.lanes) + lane // code.lanes
-                    slab.prefetch(panel, stop, share, tiles * (PANEL // code.lanes))
+                    share = first // height * strips + lane // code.lanes
+                    slab.prefetch(panel, stop, share, min(tiles, _PREFETCHING_TILES) * strips)
+                    with code.when(stop.equals(depth)):
+                        self._prefetch_output(code, panel, lane, rows)
                     places = [totals.row(first + n) + lane for n in range(height)]
                     sums = [code.variable(place.load(0, code.lanes)) for place in places]
-                    by_origin = dict(zip(origins, sums, strict=True))
-                    for k in code.range(start, stop, arithmetic.columns_per_step):
-                        arithmetic.add(code, k, slab.fields(k - start, lane), by_origin)
-                    for place, total in zip(places, sums, strict=True):
-                        place.store(0, total)
-        for number in code.range(0, count):
-            self._finish(code, panel, row_of(number), totals.row(number).load(0, PANEL))
+                    for k, fields in slab.steps(panel, lane, start, stop):
+                        arithmetic.add(code, k, fields, dict(zip(origins, sums, strict=True)))
+                    for number, total in enumerate(sums):
+                        places[number].store(0, total)
+                        with code.when(stop.equals(depth) & (first + number < count)):
+                            self._finish(code, panel, lane, rows[number], total)
 
-    def _finish(self, code: CpuDispatch, panel: Value, row: Size, value: Value) -> None:
-        channel, value = panel % self.panel_count * PANEL, self.arithmetic.result(code, row, value)
+    def _prefetch_output(
+        self, code: CpuDispatch, panel: Value, lane: Value, rows: Sequence[Value]
+    ) -> None:
+        """A store that misses the cache would hold up all later ones."""
+        strip = code.write(self.output) + (panel % self.panel_count * PANEL + lane)
+        for row in rows:
+            for offset in range(0, code.lanes, CACHE_LINE // self.output.dtype.itemsize):
+                strip.row(row).prefetch(offset)
+
+    def _finish(self, code: CpuDispatch, panel: Value, lane: Size, row: Size, total: Value) -> None:
+        channel = panel % self.panel_count * PANEL + lane
+        value = self.arithmetic.result(code, row, total)
         if self.panels.scales is not None:
-            value *= code.read(self.panels.scales).load(panel * PANEL, PANEL)
+            value *= code.read(self.panels.scales).load(panel * PANEL + lane, value.lanes)
         if self.biases is not None:
-            value += code.read(self.biases).load(channel, PANEL)
+            value += code.read(self.biases).load(channel, value.lanes)
         code.write(self.output).row(row).store(channel, value)
 
 
 class _Slab:
-    """Some columns of a panel, decoded, on the stack: [steps][fields][32]."""
+    """Some columns of a panel. If decoded, they lie on the stack: [steps][fields][32]."""
 
     def __init__(self, code: CpuDispatch, arithmetic: Arithmetic, columns: int) -> None:
         self._code, self._arithmetic, self.columns = code, arithmetic, columns
         steps = columns // arithmetic.columns_per_step
-        self._memory = code.stack(steps, arithmetic.fields_per_step * PANEL)
+        if arithmetic.decodes:
+            self._memory = code.stack(steps, arithmetic.fields_per_step * PANEL)
 
     def fill(self, panel: Value, start: Value, stop: Value) -> None:
+        if not self._arithmetic.decodes:
+            return
         for k, fields in self._arithmetic.steps(Strip(self._code, panel, 0, PANEL), start, stop):
             for number in range(self._arithmetic.fields_per_step):
                 self._step(k - start).store(number * PANEL, fields(number).view("f32"))
 
-    def fields(self, column: Value, lane: Value) -> Fields:
-        step = self._step(column) + lane
-        return lambda number: step.load(number * PANEL, self._code.lanes)
+    def steps(
+        self, panel: Value, lane: Value, start: Value, stop: Value
+    ) -> Iterator[tuple[Value, Fields]]:
+        code, arithmetic = self._code, self._arithmetic
+        if not arithmetic.decodes:
+            strip = Strip(code, panel, lane, code.lanes, is_cached=True)
+            yield from arithmetic.steps(strip, start, stop)
+            return
+        for k in code.range(start, stop, arithmetic.columns_per_step):
+            yield k, self._fields(self._step(k - start) + lane)
 
     def prefetch(self, panel: Value, start: Value, share: Value, shares: int) -> None:
         """Asks for a share of the slab at `start`, so that it arrives while this one is used."""
@@ -168,11 +194,15 @@ class _Slab:
         columns_per_row = panels.depth // rows_of(panels.codes)
         length = -(-self.columns // columns_per_row * PANEL // shares)
         first = start // columns_per_row * PANEL + share * length
-        Strip(self._code, panel, 0, PANEL).prefetch(panels.codes, first, length)
+        with self._code.when(share < shares):
+            Strip(self._code, panel, 0, PANEL).prefetch(panels.codes, first, length)
+
+    def _fields(self, step: Memory) -> Fields:
+        return lambda number: step.load(number * PANEL, self._code.lanes)
 
     def _step(self, column: Value) -> Memory:
         return self._memory.row(column // self._arithmetic.columns_per_step)
 
 
-def _looking_up(listed: Memory) -> RowOf:
-    return lambda number: listed.load_raw(number).to("index")
+def _looking_up(listed: Memory, count: Value) -> RowOf:
+    return lambda number: listed.load_raw(number.at_most(count - 1)).to("index")

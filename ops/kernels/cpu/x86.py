@@ -26,4 +26,6 @@ def instruction(name: str, element: str, *operands: Value) -> Value:
     call = f'llvm.call_intrinsic "llvm.x86.{name}"({names})'
     if name == "vdpbf16ps":  # its intrinsic takes bfloat16, a type that IREE rewrites
         call = f'llvm.inline_asm "{name} $3, $2, $0", "=v,0,v,v" {names}'
+    if name == "avx512.vpdpbusd.512":  # left free, LLVM loads all operands first, and spills them
+        call = f'llvm.inline_asm has_side_effects "vpdpbusd $3, $2, $0", "=v,0,v,v" {names}'
     return code.op(f"{call} : ({types}) -> {type_of(element, lanes)}", element, lanes)

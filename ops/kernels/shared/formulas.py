@@ -1,7 +1,7 @@
 """Arithmetic that the kernels of every backend share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -18,6 +18,12 @@ _TURN_HIGH = float(np.float32(math.tau))
 _TURN_LOW = math.tau - _TURN_HIGH
 _ROUNDING_SHIFT = 1.5 * 2**23  # adding this leaves the nearest integer in an f32's lowest bits
 _EXP2_SERIES = [math.log(2) ** n / math.factorial(n) for n in range(7)]
+_LOG_TAIL_SERIES = (
+    *(-0.693147058, -0.797892085, -0.318237972, -0.0365875072),
+    *(0.00520430748, -0.000342894057, -2.25140737e-05, 4.24157781e-06),
+)
+"""A minimax fit of log P(Z > a) for a normal Z. It gives a P(Z > a) to 10⁻⁷."""
+_TAIL_END = 6
 
 
 def exp_of_negative(x: Value) -> Value:
@@ -25,14 +31,24 @@ def exp_of_negative(x: Value) -> Value:
     x = (x * math.log2(math.e)).at_least(-127)  # where the second factor below is 0
     shifted = x + _ROUNDING_SHIFT
     fraction = x - (shifted - _ROUNDING_SHIFT)
-    power = fraction.fma(_EXP2_SERIES[-1], _EXP2_SERIES[-2])
-    for coefficient in reversed(_EXP2_SERIES[:-2]):
-        power = power.fma(fraction, coefficient)
-    return power * ((shifted.view("i32") + 127) << 23).view("f32")
+    return _polynomial(fraction, _EXP2_SERIES) * ((shifted.view("i32") + 127) << 23).view("f32")
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.fma(coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = result.fma(x, coefficient)
+    return result
 
 
 def sigmoid(x: Value) -> Value:
     return 1 / ((x * -1).math("exp") + 1)
+
+
+def _gelu(x: Value) -> Value:
+    """As relu(x) - |x| P(Z > |x|), in half the instructions of IREE's `erf`."""
+    size = x.math("absf").at_most(_TAIL_END)
+    return x.at_least(0) - size * exp_of_negative(_polynomial(size, _LOG_TAIL_SERIES))
 
 
 def _gelu_tanh(x: Value) -> Value:
@@ -42,7 +58,7 @@ def _gelu_tanh(x: Value) -> Value:
 
 ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     "silu": lambda x: x * sigmoid(x),
-    "gelu": lambda x: x * 0.5 * ((x * math.sqrt(0.5)).math("erf") + 1),
+    "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "relu": lambda x: x.at_least(0),
 }

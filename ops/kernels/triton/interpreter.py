@@ -22,8 +22,10 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
+import torch
 import triton.language as tl
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
@@ -90,6 +92,7 @@ def running() -> Iterator[None]:
         return _interpreted(function.fn)(*args, **kwargs)
 
     with _ONE_AT_A_TIME, ExitStack() as stack:
+        stack.enter_context(threadpool_limits(1))  # on tiles, threads only wait for one another
         stack.enter_context(_RECORDER.as_builder())
         for sees_the_language in (call, tl.standard.zeros.fn):  # as `tl`, and as `tl.core`
             stack.callback(interpreter._patch_lang(sees_the_language).restore)
@@ -205,10 +208,16 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     )
 
 
+def _erf(x: Any) -> Any:
+    """The interpreter's own calls Python for each element."""
+    return TensorHandle(torch.tensor(x.data).erf().numpy(), x.dtype.scalar)
+
+
 _REPLACEMENTS: dict[str, Any] = {
     "cast_impl": _cast,
     "create_addptr": _add_pointer,
     "create_dot": _dot,
+    "create_erf": _erf,
     "create_fma": _fma,
     "create_fp_to_fp": _cast,
     "create_load": lambda pointers, *_: _load(pointers, None, None),

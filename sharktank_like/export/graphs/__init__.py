@@ -5,9 +5,8 @@ regions, which iree-turbine lowers.
 """
 
 import importlib
-import logging
 
-# IREE's compiler logs to the root logger on import, which would configure the user's logging.
-logging.root.addHandler(_placeholder := logging.NullHandler())
-importlib.import_module("iree.compiler.api")
-logging.root.removeHandler(_placeholder)
+from sharktank_like.support.reporting import keeping_root_logger
+
+with keeping_root_logger():
+    importlib.import_module("iree.compiler.api")

@@ -23,6 +23,7 @@ from sharktank_like.export.graphs.nodes import (
 from sharktank_like.export.graphs.refusals import refusal
 from sharktank_like.export.graphs.regions import Region
 from sharktank_like.ops.emit.tracing import ELEMENT_TYPES
+from sharktank_like.support.reporting import keeping_root_logger
 from sharktank_like.types.quantizers import CODE_TYPES
 
 aten = torch.ops.aten
@@ -82,7 +83,8 @@ def _try_lowering(region: Region) -> str | None:
 def _in_linalg(
     program: ExportedProgram, name: str, arguments: list[str], results: list[str]
 ) -> str | None:
-    imported = aot.export(program, function_name="imported").mlir_module
+    with keeping_root_logger():
+        imported = aot.export(program, function_name="imported").mlir_module
     with imported.context as context:
         context.attach_diagnostic_handler(lambda diagnostic: True)
         (function,) = imported.regions[0].blocks[0].operations
