@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.limits import MOST_HEADS, require_at_most
@@ -38,8 +39,9 @@ class Rotary:
 @functools.cache
 def _frequencies(rotary: Rotary, dim: int) -> tuple[float, ...]:
     # In f32, as the models were trained: far into a context, the rounding shows.
-    speeds = 1 / rotary.base ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
-    return tuple((speeds / torch.tensor(rotary.divisors or 1.0)).tolist())
+    with _disable_current_modes():  # under torch.export, tensors would have no values
+        speeds = 1 / rotary.base ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        return tuple((speeds / torch.tensor(rotary.divisors or 1.0)).tolist())
 
 
 def alibi_slopes(head_count: int, factor: float = 1.0) -> tuple[float, ...]:

@@ -80,7 +80,7 @@ def _describe_bundle(bundle: Bundle) -> str:
         lines += [f"{label:12}{text}" for label, text in describe_call(manifest)]
     if manifest.rounded_inputs:
         lines.append(
-            f"rounding    {len(manifest.rounded_inputs)} layers' inputs to int8, in blocks of 32"
+            f"rounding    {len(manifest.rounded_inputs)} layers' inputs to int8, in blocks"
         )
     for stage in manifest.stages:
         lines.append(stage.mlir + _describe_extent("blocks", stage.devices[0].cache.blocks))

@@ -19,6 +19,8 @@ from sharktank_like.support.outputs import replacing
 from sharktank_like.support.reporting import timed
 
 _SUMMARY_LINES, _SUMMARY_WIDTH = 3, 300
+_TORCH_OP = re.compile(r"^(\S+ at [^:\n]+:\d+):\d+: error: (.*?)(?:: %.*)?$", re.MULTILINE)
+"""As `graphs/lowering.py` labels it."""
 _DUMP_ALL = "iree-hal-dump-executable-files-to"
 _DUMP_FLAGS = ("iree-hal-dump-executable-intermediates-to", "iree-hal-dump-executable-binaries-to")
 _OUTPUT_FLAGS = ("o", "compile-to", "output-format", "compile-mode")
@@ -167,6 +169,11 @@ def _describe_failure(run: subprocess.CompletedProcess[str]) -> str:
         "w", prefix="iree-compile-", suffix=".log", delete=False
     ) as log:
         log.write(" ".join(map(str, run.args)) + "\n" + run.stdout + run.stderr)
+    if place := _TORCH_OP.search(run.stderr):
+        return (
+            f"{place[1]} cannot be compiled for this target, with these sizes: "
+            f"{place[2][:_SUMMARY_WIDTH]}\n  the compiler's log is in {log.name}"
+        )
     errors = re.findall(r"(?:error|ERROR): .*", run.stderr) or run.stderr.strip().splitlines()
     summary = [line[:_SUMMARY_WIDTH] for line in errors[:_SUMMARY_LINES]]
     heading = f"iree-compile failed with status {run.returncode}:"

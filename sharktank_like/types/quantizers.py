@@ -146,24 +146,25 @@ class StaticScaledQuantizer(Quantizer):
 
 
 class BlockQuantizer(Quantizer):
-    """int8 with a dynamic scale per block of 32 channels. Export adds it; no dataset holds one."""
+    """int8 with a dynamic scale per block of channels. Export adds it; no dataset holds one."""
 
     LENGTH = 32
 
-    def __init__(self) -> None:
+    def __init__(self, length: int = LENGTH) -> None:
         super().__init__(torch.int8, {}, "")
+        self.length = length
 
     def scale_of(self, x: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
-        padded = torch.nn.functional.pad(x.abs(), (0, -x.shape[-1] % self.LENGTH))
-        scales = scale_for(padded.unflatten(-1, (-1, self.LENGTH)).amax(-1), self.dtype)
-        return scales.repeat_interleave(self.LENGTH, -1)[..., : x.shape[-1]]
+        padded = torch.nn.functional.pad(x.abs(), (0, -x.shape[-1] % self.length))
+        scales = scale_for(padded.unflatten(-1, (-1, self.length)).amax(-1), self.dtype)
+        return scales.repeat_interleave(self.length, -1)[..., : x.shape[-1]]
 
     def describe(self) -> str:
-        return f"to int8, dynamic per {self.LENGTH} channels"
+        return f"to int8, dynamic per {self.length} channels"
 
     def to_record(self) -> dict[str, Any]:
-        return {"length": self.LENGTH}
+        return {"length": self.length}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
-        return cls().named(name)
+        return cls(record["length"]).named(name)

@@ -173,7 +173,7 @@ def test_state_is_refused(tmp_path):
 
 def test_a_dynamic_size_that_the_code_fixes_is_named(tmp_path):
     module, shapes = nn.Linear(16, 2), ({2: Dim("width")},)
-    with pytest.raises(stl.InputError, match="width"):
+    with pytest.raises(stl.InputError, match="fixed width, which dynamic_shapes frees"):
         build(module, tmp_path, dynamic_shapes=shapes)
 
 

@@ -5,6 +5,7 @@ Other processors take the float path, which every layout has.
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -25,6 +26,8 @@ from sharktank_like.types.quantizers import BlockQuantizer, Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
 _NIBBLE, _LARGEST_INPUT, _LARGEST_INT16 = 4, 127, 32767
+LONGEST_STEP = 128
+"""Columns that are summed as integers, where neither the weights nor the input changes its scale."""
 
 
 def has_integer_product(target: Target, weight: InferenceTensor) -> bool:
@@ -35,37 +38,41 @@ def has_integer_product(target: Target, weight: InferenceTensor) -> bool:
 
 
 class IntegerArithmetic(Arithmetic):
-    """A step is a unit. Its fields are its quads, part after part, then its scale and offset.
-
-    A symmetric layout needs no offset, and one with a scale per channel needs neither.
+    """A step has columns that share all scales. Its fields are its quads, part after part,
+    then the weights' scale and offset. A symmetric layout needs no offset, and one with a scale per
+    channel needs neither.
     """
 
     def __init__(self, panels: PackedPanels, quantizer: Quantizer, amax: Symbol | None) -> None:
         self.panels: PackedPanels = panels
         self._quantizer, self._amax = quantizer, amax
         self._has_vnni = "avx512vnni" in panels.codes.trace.target.features
-        self._quads = panels.unit // QUAD
+        self._block = quantizer.length if isinstance(quantizer, BlockQuantizer) else None
+        self.columns_per_step = panels.unit
+        if panels.scales is not None:
+            self.columns_per_step = self._block or math.gcd(panels.depth, LONGEST_STEP)
+        self._quads = self.columns_per_step // QUAD
         # AVX2 sums pairs of products in 16 bits, which whole bytes would overflow.
         self._parts = 2 if panels.layout.bits == 8 and not self._has_vnni else 1
         self._is_symmetric = not (panels.layout.has_zero or panels.layout.has_offset)
         self._factor_count = 0 if panels.scales is not None else 1 if self._is_symmetric else 2
-        self.columns_per_step = panels.unit
         self.fields_per_step = self._parts * self._quads + self._factor_count
         self.most_rows = 6 if self._has_vnni and self._is_symmetric else 4
         self.decodes = self._parts > 1 or self._factor_count > 0
 
     def take_input(self, order: InputOrder) -> None:
-        """As quads of codes, and for each unit its scale and what the weights' offset adds."""
+        """As quads of codes, and for each step its scale and what the weights' offset adds."""
         x, unit, quantizer = order.x, self.columns_per_step, self._quantizer
+        assert self._block in (None, max(BLOCK, unit))
         self._codes = order.new(torch.int32, QUAD)
         self._factors = order.new(torch.float32, unit // 2)
         with per_row(x.trace, "to_int8", x) as (code, row):
-            source, per_block = code.read(x).row(row), isinstance(quantizer, BlockQuantizer)
-            row_scale = None if per_block else scale_of_row(code, x, row, quantizer, self._amax)
-            for block in code.range(0, x.width, BLOCK):
-                largest = source.load(block, BLOCK).magnitude_bits().reduce("maxsi").view("f32")
+            source, length = code.read(x).row(row), max(BLOCK, unit)
+            row_scale = None if self._block else scale_of_row(code, x, row, quantizer, self._amax)
+            for block in code.range(0, x.width, length):
+                largest = source.load(block, length).magnitude_bits().reduce("maxsi").view("f32")
                 scale = scale_from_amax(largest, torch.int8) if row_scale is None else row_scale
-                for k in (block + first for first in range(0, BLOCK, unit)):
+                for k in (block + first for first in range(0, length, unit)):
                     codes = nearest_code(source.load(k, unit) / scale, torch.int8)
                     place = order.origin(code, row, block) + k
                     quads = codes.to("i32").to("i8").view("i32")
@@ -75,13 +82,13 @@ class IntegerArithmetic(Arithmetic):
                     factors.store(1, self._offset_term(scale, codes.reduce("add")))
 
     def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
-        for block, first_quad in self.panels.units(strip, start, stop):
+        for block, first_quad in self.panels.units(strip, start, stop, self.columns_per_step):
             k = block * BLOCK + first_quad * QUAD
             yield k, functools.partial(self._field, strip, block, first_quad)
 
     def add(self, code: CpuDispatch, k: Value, fields: Fields, sums: Sums) -> None:
         inputs = [code.read(self._codes) + origin // QUAD + k // QUAD for origin in sums]
-        unit, lanes = self.panels.unit, next(iter(sums.values())).lanes
+        unit, lanes = self.columns_per_step, next(iter(sums.values())).lanes
         owns = [code.read(self._factors) + (origin // unit + k // unit) * 2 for origin in sums]
         dots = [code.constant(0, "i32", lanes)] * len(sums)
         if self._is_symmetric:
@@ -104,7 +111,8 @@ class IntegerArithmetic(Arithmetic):
         part, quad = divmod(number, self._quads)
         if part == self._parts:
             return self.panels.factors(strip, block * BLOCK + first_quad * QUAD)[quad]
-        word = self.panels.quad(strip, block, first_quad + quad)
+        blocks, quad = divmod(first_quad + quad, BLOCK // QUAD)
+        word = self.panels.quad(strip, block + blocks, quad)
         return word if self._parts == 1 else (word >> _NIBBLE * part) & 0x0F0F0F0F
 
     def _add_in_32_bits(

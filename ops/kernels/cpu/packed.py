@@ -20,7 +20,12 @@ from torch.nn import functional
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Quad, Strip, as_panels, rows_of
-from sharktank_like.ops.kernels.shared.channels import PANEL, Channels, is_scaled_per_channel, round_up
+from sharktank_like.ops.kernels.shared.channels import (
+    PANEL,
+    Channels,
+    is_scaled_per_channel,
+    round_up,
+)
 from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, from_stored
 from sharktank_like.ops.kernels.shared.formulas import group_factors
 from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
@@ -71,18 +76,22 @@ class PackedPanels(Panels):
             scale, offset = shared or self.factors(strip, k + byte)
             return self._as_float(word >> 8 * byte).fma(scale, offset)
 
-        for block, first_quad in self.units(strip, start, stop):
+        for block, first_quad in self.units(strip, start, stop, self.unit):
             first = block * BLOCK + first_quad * QUAD
             shared = None if self.layout.has_index else self.factors(strip, first)
             for quad in strip.code.range(first_quad, first_quad + self.unit // QUAD):
                 k = block * BLOCK + quad * QUAD
                 yield k, functools.partial(decode, k, self.quad(strip, block, quad), shared)
 
-    def units(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, int]]:
-        """Loops over the units, each as its block and its first quad in that."""
-        for block in strip.code.range(start // BLOCK, stop // BLOCK):
-            strip.prefetch_after(self.codes, block)
-            for first_quad in range(0, BLOCK // QUAD, self.unit // QUAD):
+    def units(
+        self, strip: Strip, start: Size, stop: Size, unit: int
+    ) -> Iterator[tuple[Value, int]]:
+        """Loops over runs of `unit` columns, each as its first block and its first quad in that."""
+        blocks = -(-unit // BLOCK)
+        for block in strip.code.range(start // BLOCK, stop // BLOCK, blocks):
+            for later in range(blocks):
+                strip.prefetch_after(self.codes, block + later)
+            for first_quad in range(0, BLOCK // QUAD, unit // QUAD):
                 yield block, first_quad
 
     def quad(self, strip: Strip, block: Value, quad: Size) -> Value:

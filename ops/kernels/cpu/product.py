@@ -91,8 +91,9 @@ class Product:
     def _take_input(self, *, tiled: bool) -> InputOrder:
         arithmetic, whole = self.arithmetic, round_up(self.panels.depth, PANEL)
         steps = _DECODED_BYTES // (arithmetic.fields_per_step * PANEL * torch.float32.itemsize)
-        slab = steps * arithmetic.columns_per_step // PANEL * PANEL
-        slab = round_up(-(-whole // -(-whole // slab)), PANEL)  # all of about one size
+        unit = max(PANEL, arithmetic.columns_per_step)
+        slabs = -(-whole // (steps * arithmetic.columns_per_step // unit * unit))
+        slab = round_up(-(-whole // slabs), unit)
         order = InputOrder(self.x, slab if tiled else whole, arithmetic.most_rows)
         arithmetic.take_input(order)
         return order

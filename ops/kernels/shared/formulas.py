@@ -16,7 +16,7 @@ LOWEST = float(np.finfo(np.float32).min)
 
 _TURN_HIGH = float(np.float32(math.tau))
 _TURN_LOW = math.tau - _TURN_HIGH
-_ROUNDING_SHIFT = 1.5 * 2**23  # adding this leaves the nearest integer in an f32's lowest bits
+_INTEGER_SHIFT = 1.5 * 2**23  # adding this leaves an integer in an f32's lowest bits
 _EXP2_SERIES = [math.log(2) ** n / math.factorial(n) for n in range(7)]
 _LOG_TAIL_SERIES = (
     *(-0.693147058, -0.797892085, -0.318237972, -0.0365875072),
@@ -29,9 +29,9 @@ _TAIL_END = 6
 def exp_of_negative(x: Value) -> Value:
     """For x <= 0, to 2 parts in 10⁷, in half the instructions of IREE's general `exp`."""
     x = (x * math.log2(math.e)).at_least(-127)  # where the second factor below is 0
-    shifted = x + _ROUNDING_SHIFT
-    fraction = x - (shifted - _ROUNDING_SHIFT)
-    return _polynomial(fraction, _EXP2_SERIES) * ((shifted.view("i32") + 127) << 23).view("f32")
+    whole = x.math("roundeven")
+    power = ((whole + (_INTEGER_SHIFT + 127)).view("i32") << 23).view("f32")
+    return _polynomial(x - whole, _EXP2_SERIES) * power
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

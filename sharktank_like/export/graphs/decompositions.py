@@ -140,4 +140,5 @@ def _plain_attention(
         scores = torch.where(is_seen, scores, -math.inf)
     largest = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
     weights = (scores - largest).exp()
-    return (weights @ v.float() / weights.sum(-1, keepdim=True).clamp(min=1)).to(q.dtype)
+    # Dividing after the product is miscompiled on Vulkan.
+    return (weights / weights.sum(-1, keepdim=True).clamp(min=1) @ v.float()).to(q.dtype)

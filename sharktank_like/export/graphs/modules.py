@@ -26,7 +26,6 @@ from sharktank_like.sharding.cuts import even_cuts
 from sharktank_like.support.errors import ArgumentError, InputError
 from sharktank_like.support.reporting import timed
 from sharktank_like.types.dtypes import dtype_name, parse_dtype
-from sharktank_like.types.quantizers import BlockQuantizer
 from sharktank_like.types.theta import Theta
 
 
@@ -96,11 +95,11 @@ def graph_of_module(
     graph = copy_of(captured.graph)
     styles = styles_of(graph, plan, size)
 
-    def keeps_blocks_whole(node: Node, width: int) -> bool:
+    def cuts_of(node: Node, width: int) -> list[int]:
         cuts = even_cuts(width, size) if styles.get(node.meta["module"]) == ROWS else []
-        return all(cut.start % BlockQuantizer.LENGTH == 0 for cut in cuts)
+        return [cut.start for cut in cuts]
 
-    rounded = [] if options.exact else round_to_int8(graph, target, keeps_blocks_whole)
+    rounded = [] if options.exact else round_to_int8(graph, target, cuts_of)
     operands = _operand_dtype(target, options)
     if operands != "float32":
         round_to_16_bits(graph, target, parse_dtype(operands))

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from sharktank_like import ops
 from sharktank_like.export.graphs.constants import Constants
-from sharktank_like.export.graphs.nodes import Call, Stored, as_list
+from sharktank_like.export.graphs.nodes import Call, Stored, as_list, expression_of
 from sharktank_like.ops.checks import NoKernelError
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, KernelUse, Library, Symbol, Trace
@@ -116,8 +116,8 @@ class Recorder:
         return originals[0]
 
     def _op(self, op: Op[..., Any], arguments: dict[str, Any]) -> Any:
-        if op is ops.fused_linear and isinstance(width := arguments["x"].shape[-1], torch.SymInt):
-            torch._check(width == arguments["weights"][0].shape[-1])  # as torch's product would
+        if op is ops.fused_linear and arguments["x"].dim():
+            _fix_width(arguments["x"])
         try:
             call, tensors = Call.of(op, pytree.tree_map_only(Leaf, self._original, arguments))
             results, is_single = try_kernel(call, tensors, self.target)
@@ -140,6 +140,13 @@ class Recorder:
         return _recorded(tensors, len(self._records) - 1)
 
 
+def _fix_width(x: torch.Tensor) -> None:
+    """As torch's own product would. Torch then knows whether the user allowed that."""
+    int(x.shape[-1])
+    if not isinstance(expression_of(x.shape[-1]), int):
+        raise ValueError("a linear layer's input has a fixed width, which dynamic_shapes frees")
+
+
 def try_kernel(
     call: Call, tensors: Sequence[torch.Tensor], target: Target
 ) -> tuple[list[Result], bool]:
@@ -152,7 +159,8 @@ def try_kernel(
     def symbol(number: int, tensor: torch.Tensor) -> Symbol:
         if tensor.dtype not in ELEMENT_TYPES:
             raise NoKernelError(f"no kernel takes {tensor.dtype}")
-        shape = [s if isinstance(s, int) else trace.index(0) for s in tensor.shape]
+        sizes = map(expression_of, tensor.shape)
+        shape = [size if isinstance(size, int) else trace.index(0) for size in sizes]
         origins.update({s: (number, n) for n, s in enumerate(shape) if isinstance(s, Value)})
         return trace.new(shape, tensor.dtype)
 

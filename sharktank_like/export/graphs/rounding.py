@@ -3,6 +3,7 @@
 This changes the mathematics a little, so validation replays the graph that comes of it.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,19 +20,27 @@ from sharktank_like.export.graphs.nodes import (
     substitute_call,
     value_of,
 )
-from sharktank_like.ops.kernels.cpu.integers import has_integer_product
+from sharktank_like.ops.kernels.cpu.integers import LONGEST_STEP, has_integer_product
+from sharktank_like.ops.kernels.shared.channels import is_scaled_per_channel
 from sharktank_like.ops.registry import Target
 from sharktank_like.types.quantizers import BlockQuantizer
 
 
-def round_to_int8(graph: Graph, target: Target, is_whole: Callable[[Node, int], bool]) -> list[str]:
-    """For integer weights on a CPU. `is_whole` tells that no cut between ranks divides a block."""
+def round_to_int8(
+    graph: Graph, target: Target, cuts_of: Callable[[Node, int], list[int]]
+) -> list[str]:
+    """For integer weights on a CPU. `cuts_of` tells where ranks divide a layer's input."""
     rounded = []
     for node, given in calls(graph, ops.fused_linear):
         weight = given["weights"][0]
         is_wanted = given["quantizer"] is None and has_integer_product(target, weight)
-        if is_wanted and is_whole(node, weight.shape[-1]):
-            node.target, _ = Call.of(ops.fused_linear, given | {"quantizer": BlockQuantizer()})
+        width, length = weight.shape[-1], BlockQuantizer.LENGTH
+        cuts = cuts_of(node, width)
+        if is_wanted and all(cut % length == 0 for cut in cuts):
+            if is_scaled_per_channel(weight):  # then fewer scales are faster
+                length = max(length, math.gcd(LONGEST_STEP, width, *cuts))
+            quantizer = BlockQuantizer(length)
+            node.target, _ = Call.of(ops.fused_linear, given | {"quantizer": quantizer})
             rounded.append(weight.name.removesuffix(".weight"))
     return rounded
 
