@@ -23,7 +23,7 @@ from sharktank_like.support.reporting import notice
 from sharktank_like.types.dataset import SCHEME, Dataset
 from sharktank_like.validation.reference import MissingSourceError
 
-_FILE_OPTIONS = {"calibration": None, "calibration_length": None}
+_FILE_OPTIONS: dict[str, Any] = {"calibration": None, "calibration_length": None}
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _text_examples(
         )
     context = found.dynamic_shapes["input_ids"][1].max
     reader = TextReader(load_hub_tokenizer(source), context, found.vocabulary_size)
-    examples = []
+    examples: list[Mapping[str, Any]] = []
     for tokens in samples_for(reader, options):
         ids = torch.tensor([tokens])
         examples.append({n: ids for n in ("input_ids", "decoder_input_ids") if n in found.kwargs})

@@ -86,9 +86,10 @@ class Bundle:
         if (interface := self.manifest.interface) is not None:
             plan, weights = interface.tensor_parallel_plan, words[0]
             if origin.source is None:
-                keywords = f"target={options.target!r}" + f", tensor_parallel_plan={plan}" * bool(
-                    plan
-                )
+                keywords = f"target={options.target!r}"
+                if plan:
+                    size = options.tensor_parallelism_size
+                    keywords += f", tensor_parallelism_size={size}, tensor_parallel_plan={plan}"
                 model = f"stl.load_module(model, {weights!r})"
                 return f"stl.build_module({model}, args, {str(output)!r}, {keywords}, ...)"
             flags += [f"--submodule={interface.submodule}"] if interface.submodule else []

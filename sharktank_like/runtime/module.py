@@ -51,7 +51,7 @@ class CompiledModule:
         arrays = as_arrays(self._interface, self._signature.arguments, given)
         taken = [port.dtype for port in self._signature.arguments]
         returned = [port.dtype for port in self._signature.results]
-        bits = [array.view(TYPES[dtype][1]) for array, dtype in zip(arrays, taken, strict=True)]
+        bits: list[Array] = [x.view(TYPES[t][1]) for x, t in zip(arrays, taken, strict=True)]
         program = self._program.get()
         with program.in_use(), memory_for("the module's activations"):
             views = program.invoke(FORWARD, program.transfers[0].upload(bits, taken))

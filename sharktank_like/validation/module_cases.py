@@ -24,7 +24,7 @@ def choose_cases(
     """Larger sizes repeat the example's values, so that ids and masks stay valid."""
 
     def resized(choose: Callable[[int, int, int], int]) -> Case:
-        tensors, chosen = [], {}
+        tensors, chosen = [], dict[str, int]()
         for port, x in zip(ports, example, strict=True):
             for axis, name in enumerate(port.shape):
                 if isinstance(name, str):

@@ -71,11 +71,11 @@ def validate_module(
             call = example_of(interface, case.tensors)
             try:
                 expected = call.results_of(module)
-            except Exception as error:
+            except Exception as failure:
                 raise InputError(
                     f"dynamic_shapes allows {case.name}, but the module itself fails on it "
-                    f"({type(error).__name__}: {error}); give that Dim a min and a max"
-                ) from error
+                    f"({type(failure).__name__}: {failure}); give that Dim a min and a max"
+                ) from failure
             exact = check_tracing(findings, module, call, traced.captured.graph, case.name)
             arguments = dict(zip((p.name for p in signature.arguments), case.tensors, strict=True))
             observation, shipped = Observation(), None

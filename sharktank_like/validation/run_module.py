@@ -14,7 +14,7 @@ from sharktank_like.export.views import ABI_TYPES
 from sharktank_like.runtime.devices import runtime_tool
 from sharktank_like.runtime.drivers import Devices
 from sharktank_like.runtime.session import Program
-from sharktank_like.runtime.transfers import TYPES, Transfers
+from sharktank_like.runtime.transfers import TYPES, Array, Transfers
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
@@ -88,7 +88,7 @@ class ProgramRunner:
         with self.program.in_use():
             for port in signature.arguments:
                 tensor = arguments[port.name]
-                array = raw_bytes(tensor).view(TYPES[port.dtype][1]).reshape(tensor.shape)
+                array: Array = raw_bytes(tensor).view(TYPES[port.dtype][1]).reshape(tensor.shape)
                 views += transfers[self.ranks.get(port.name, 0)].upload([array], [port.dtype])
             dtypes = [port.dtype for port in signature.results]
             arrays = transfers[0].download(self.program.invoke(entry, views), dtypes)

@@ -27,7 +27,7 @@ from sharktank_like.types.tensors import InferenceTensor
 
 _NIBBLE, _LARGEST_INPUT, _LARGEST_INT16 = 4, 127, 32767
 LONGEST_STEP = 128
-"""Columns that are summed as integers, where neither the weights nor the input changes its scale."""
+"""Columns that are summed as integers, if neither the weights nor the input changes scale."""
 
 
 def has_integer_product(target: Target, weight: InferenceTensor) -> bool:

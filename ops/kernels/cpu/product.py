@@ -138,10 +138,10 @@ class Product:
                     sums = [code.variable(place.load(0, code.lanes)) for place in places]
                     for k, fields in slab.steps(panel, lane, start, stop):
                         arithmetic.add(code, k, fields, dict(zip(origins, sums, strict=True)))
-                    for number, total in enumerate(sums):
-                        places[number].store(0, total)
-                        with code.when(stop.equals(depth) & (first + number < count)):
-                            self._finish(code, panel, lane, rows[number], total)
+                    for n, total in enumerate(sums):
+                        places[n].store(0, total)
+                        with code.when(stop.equals(depth) & (first + n < count)):
+                            self._finish(code, panel, lane, rows[n], total)
 
     def _prefetch_output(
         self, code: CpuDispatch, panel: Value, lane: Value, rows: Sequence[Value]

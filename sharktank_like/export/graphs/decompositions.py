@@ -47,7 +47,7 @@ def torchs_decomposition(op: Any) -> Callable[..., Any] | None:
 
 @functools.cache
 def _default_decompositions() -> Table:
-    return torch.export.default_decompositions().materialize()  # type: ignore[return-value]
+    return torch.export.default_decompositions().materialize()
 
 
 def _convolution(

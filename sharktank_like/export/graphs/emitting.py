@@ -68,7 +68,7 @@ class _Emitter:
 
     def call(self, node: Node) -> None:
         target: Any = node.target
-        given = torch.fx.map_arg(node.args, self._symbol)
+        given: Any = torch.fx.map_arg(node.args, self._symbol)
         if isinstance(target, Call) and target.function is all_reduce:
             assert self._step.all_reduce is not None
             self._define(node, [self._step.all_reduce(target.arguments(given)["combine"], *given)])

@@ -41,7 +41,7 @@ aten = torch.ops.aten
 def styles_of(graph: Graph, plan: Mapping[str, str], size: int) -> dict[str, str]:
     """By submodule. As in torch, a pattern's `*` stands for one part of a name."""
     layers = {node.meta["module"]: given for node, given in calls(graph, ops.fused_linear)}
-    styles = {}
+    styles: dict[str, str] = {}
     for pattern, style in plan.items():
         matched = [
             n for n in layers if n.count(".") == pattern.count(".") and fnmatchcase(n, pattern)
