@@ -18,6 +18,13 @@ def test_the_python_page(llama, tmp_path, monkeypatch, caplog):
     assert caplog.text.count("13 q_input quantizers are not on linear layers") == 2
 
 
+@pytest.mark.slow
+def test_the_page_on_torch_modules(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(examples(ROOT / "docs/modules.md")), {"__name__": __name__})
+    assert (tmp_path / "split" / "manifest.json").exists()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))

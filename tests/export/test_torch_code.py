@@ -10,7 +10,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 import sharktank_like as stl
-from tests.helpers.common import randomize, slow_but
+from tests.helpers.common import apart, randomize, slow_but
 from tests.helpers.modules import Function, assert_close
 
 Pair = namedtuple("Pair", "first second")
@@ -161,6 +161,23 @@ def test_what_cannot_be_exported_is_named_with_its_line(message, tmp_path, capfd
     assert f"{__file__}:{line} cannot be exported" in str(raised.value)
     assert len(str(raised.value)) < 600
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.slow
+def test_what_a_target_cannot_compile_is_named_with_its_line(tmp_path):
+    line = CODE["padding"].__code__.co_firstlineno
+    with pytest.raises(stl.InputError, match=rf"aten\.pad at \S+:{line} cannot be compiled"):
+        build(Function(CODE["padding"]), tmp_path, target="vulkan")
+
+
+@pytest.mark.slow
+def test_the_root_logger_is_left_as_it_was(tmp_path):
+    script = (
+        "import logging, sys, torch, sharktank_like as stl\n"
+        "stl.build_module(torch.nn.Tanh(), (torch.ones(2, 3),), sys.argv[1], scheme='none')\n"
+        "print(logging.root.handlers, logging.root.level)"
+    )
+    assert "[] 30" in apart("-c", script, tmp_path / "out")
 
 
 def test_state_is_refused(tmp_path):

@@ -79,6 +79,14 @@ def test_every_weight_code_decodes_exactly(run, dtype):
     assert run(linear, {"a.weight": weight}, torch.ones(1, 1))("a").equal(codes.float().T)
 
 
+def test_gelu_matches_torch_at_every_size(run):
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([1e-20, -1e-20, 1e30, -1e30])])
+    x = torch.cat([x, torch.tensor([torch.nan])])[None]
+    got = run(lambda x, theta, step: ops.activate(x, None, "gelu"), {}, x)("result")
+    expected = torch.nn.functional.gelu(x.double()).float()
+    torch.testing.assert_close(got, expected, rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
 @pytest.mark.parametrize("rows", [1, 7, 139])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, FP8])
 def test_products_of_any_width(run, dtype, rows):

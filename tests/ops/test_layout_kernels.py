@@ -65,6 +65,20 @@ def test_integer_products(name, target, rows, tmp_path):
     assert error(got, ops.quantize(x, quantizer) @ leaves["a"].dequantize().T) < 1e-5
 
 
+@pytest.mark.parametrize("rows", slow_but([101], [1, 101]))
+@pytest.mark.parametrize("target", ["cpu", "cpu:x86-64-v3"])
+def test_integer_products_in_long_runs(target, rows):
+    """The rows fill more than one block, and one of them has only the largest codes."""
+    torch.manual_seed(0)
+    shapes = {"a": (45, 640), "b": (9, 640)}
+    leaves = {key: random_tensor("int8 per channel", shape) for key, shape in shapes.items()}
+    theta = stl.Theta(leaves | {"bias": torch.randn(9), "q": BlockQuantizer(128)})
+    x = torch.randn(rows, 640)
+    x[0] = leaves["a"].dequantize()[0].sign()
+    report = stl.validate_layer(products, theta, x, target=target)
+    assert max(check.error for check in report.checks) < 1e-5, report
+
+
 @pytest.mark.parametrize("rows", [1, 70])
 @pytest.mark.parametrize("target", ["cpu", "cpu:x86-64-v3"])
 def test_fp8_products_in_pairs_and_in_floats(target, rows):

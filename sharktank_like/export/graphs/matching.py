@@ -33,7 +33,11 @@ aten = torch.ops.aten
 
 Match = tuple[Op[..., Any], dict[str, Any]] | None
 
-_ACTIVATIONS: dict[Any, str] = {aten.gelu.default: "gelu", aten.silu.default: "silu", aten.relu.default: "relu"}
+_ACTIVATIONS: dict[Any, str] = {
+    aten.gelu.default: "gelu",
+    aten.silu.default: "silu",
+    aten.relu.default: "relu",
+}
 
 
 def match_ops(graph: Graph, target: Target, constants: Constants) -> None:
