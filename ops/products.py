@@ -8,8 +8,7 @@ import torch
 from sharktank_like.ops.checks import INDICES, Check, Sizes
 from sharktank_like.ops.paging import Batch
 from sharktank_like.ops.registry import op
-from sharktank_like.types.dtypes import as_float32
-from sharktank_like.types.quantizers import Quantizer, encode
+from sharktank_like.types.quantizers import BlockQuantizer, Quantizer, nearest_codes
 from sharktank_like.types.tensors import InferenceTensor
 
 
@@ -59,6 +58,8 @@ def _check_quantize(check: Check, x: Any, quantizer: Any, amax: Any) -> None:
         check.require(sizes[-1] % count == 0, f"{count} scales do not divide x, which is {sizes}")
         check.for_export(False, f"kernels round an input with one static scale, not {count}")
     if amax is not None:
+        cause = "a quantizer of blocks takes no amax, as each block has its own"
+        check.require(not isinstance(quantizer, BlockQuantizer), cause)
         given = check.tensor("amax", amax, [torch.float32])
         check.fits("amax", given, sizes, [1], [*sizes[:-1], 1])
 
@@ -69,7 +70,7 @@ def quantize(
 ) -> torch.Tensor:
     """Rounds `x` to the quantizer's codes, and returns the f32 values that they stand for."""
     scale = quantizer.scale_of(x, amax)
-    return as_float32(encode(x, scale, quantizer.dtype)) * scale
+    return nearest_codes(x, scale, quantizer.dtype) * scale
 
 
 def check_product(

@@ -148,7 +148,7 @@ def _picked(tensor: InferenceTensor, rows: Rows | None, axis: int) -> InferenceT
         raise InputError(f"{tensor.name} is {tensor.describe()}, but needs {rows.total} outputs")
     if (rows.picked.diff() == 1).all():
         return tensor.narrow(axis, range(int(rows.picked[0]), int(rows.picked[-1]) + 1))
-    return tensor.take_rows(rows.picked)
+    return tensor.take_rows(rows.picked, axis)
 
 
 def _with_unit_rows(tensor: InferenceTensor) -> InferenceTensor:

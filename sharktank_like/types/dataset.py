@@ -12,7 +12,13 @@ from sharktank_like.support.files import PathLike, parse_json_object
 from sharktank_like.support.reporting import track
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
-from sharktank_like.types.quantizers import DynamicScaledQuantizer, StaticScaledQuantizer
+from sharktank_like.types.quantizers import (
+    BlockQuantizer,
+    DynamicScaledQuantizer,
+    MXFP4Quantizer,
+    NVFP4Quantizer,
+    StaticScaledQuantizer,
+)
 from sharktank_like.types.tensors import Leaf, PrimitiveTensor
 from sharktank_like.types.theta import Theta, Transform
 
@@ -28,6 +34,9 @@ _KINDS: dict[str, type[Leaf]] = {
     "planar": PlanarQuantizedTensor,
     "dynamic_quantizer": DynamicScaledQuantizer,
     "static_quantizer": StaticScaledQuantizer,
+    "block_quantizer": BlockQuantizer,
+    "mxfp4_quantizer": MXFP4Quantizer,
+    "nvfp4_quantizer": NVFP4Quantizer,
 }
 
 

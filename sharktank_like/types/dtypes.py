@@ -3,6 +3,7 @@
 import torch
 
 from sharktank_like.support.errors import InputError
+from sharktank_like.types.fp4 import FP4, LARGEST_FP4
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -17,6 +18,8 @@ def parse_dtype(name: str) -> torch.dtype:
 
 
 def largest_code(dtype: torch.dtype) -> float:
+    if dtype == FP4:
+        return LARGEST_FP4
     return torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
 
 

@@ -13,6 +13,7 @@ import torch
 from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import as_float32
+from sharktank_like.types.fp4 import MX_BLOCK, MX_SCALE, NV_BLOCK, NV_SCALE, decode_fp4
 
 WHOLE = 0
 """As a block size: the whole axis shares one value."""
@@ -31,6 +32,8 @@ class PlaneSpec:
     """Below 8, the plane is uint8 and holds unsigned values packed by `packing`."""
     indexed_by: str | None = None
     """A plane that tells, in place of `block`, which value each column of the tensor takes."""
+    dtype: torch.dtype | None = None
+    """The only type that the plane may have, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,35 @@ class GroupedLayout(Layout, kind="grouped"):
         groups = "per channel" if self.group == WHOLE else f"in groups of {self.group}"
         listed = " and ".join(name for name, present in extras.items() if present)
         return f"{self.bits} bits {groups}" + (f" with {listed}" if listed else "")
+
+
+@dataclass(frozen=True)
+class MXFP4Layout(Layout, kind="mxfp4"):
+    """`e2m1(codes) * scale`, with a power of two for each 32 columns of a row."""
+
+    def planes(self) -> Mapping[str, PlaneSpec]:
+        return {"codes": PlaneSpec((1, 1), 4), "scale": PlaneSpec((1, MX_BLOCK), dtype=MX_SCALE)}
+
+    def dequantize(self, planes: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return decode_fp4(planes["codes"]) * as_float32(planes["scale"])
+
+
+@dataclass(frozen=True)
+class NVFP4Layout(Layout, kind="nvfp4"):
+    """`e2m1(codes) * scale * global_scale`: an e4m3fn for each 16 columns, and one per matrix."""
+
+    def planes(self) -> Mapping[str, PlaneSpec]:
+        return {
+            "codes": PlaneSpec((1, 1), 4),
+            "scale": PlaneSpec((1, NV_BLOCK), dtype=NV_SCALE),
+            "global_scale": PlaneSpec((WHOLE, WHOLE), dtype=torch.float32),
+        }
+
+    def dequantize(self, planes: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return decode_fp4(planes["codes"]) * (as_float32(planes["scale"]) * planes["global_scale"])
+
+
+FP4Layout = MXFP4Layout | NVFP4Layout
 
 
 def describe_block(block: tuple[int, ...]) -> str:

@@ -114,13 +114,14 @@ class PlanarQuantizedTensor(InferenceTensor):
             shape, Layout.from_json(record["layout"], name), planes, origin=origin, name=name
         )
 
-    def _take_plane_rows(self, key: str, rows: torch.Tensor) -> Plane:
-        block = self._blocks(key)[0]
-        if block > 1 and not self._block_numbers(0, block)[rows].equal(
-            self._block_numbers(0, block)
-        ):
+    def _take_plane_rows(self, key: str, rows: torch.Tensor, axis: int) -> Plane:
+        block = self._blocks(key)[axis]
+        if axis == len(self.shape) - 1 and self._specs[key].bits < 8:
+            raise InputError(f"the columns of {self.name} are packed, so they cannot move")
+        numbers = self._block_numbers(axis, block or 1)
+        if block > 1 and not numbers[rows].equal(numbers):
             raise InputError(f"the rows of {self.name} share {key} in blocks, so they cannot move")
-        return self.planes[key] if block != 1 else super()._take_plane_rows(key, rows)
+        return self.planes[key] if block != 1 else super()._take_plane_rows(key, rows, axis)
 
     def _blocks(self, key: str) -> tuple[int, ...]:
         block = self._specs[key].block
@@ -177,3 +178,5 @@ class PlanarQuantizedTensor(InferenceTensor):
             raise InputError(f"{label}: {key} has the shape {list(plane.shape)}, not {expected}")
         if spec.bits < 8 and plane.dtype != torch.uint8:
             raise InputError(f"{label}: {key} is packed, so it must be uint8, not {plane.dtype}")
+        if spec.dtype not in (None, plane.dtype):
+            raise InputError(f"{label}: {key} must be {spec.dtype}, not {plane.dtype}")

@@ -2,14 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
+from torch.nn import functional
 
-from sharktank_like.support.arguments import as_number, as_text, require_type, wrong_type
+from sharktank_like.support.arguments import as_number, as_text, as_whole, require_type, wrong_type
 from sharktank_like.support.errors import InputError
-from sharktank_like.types.dtypes import dtype_name, largest_code, parse_dtype
-from sharktank_like.types.layouts import WHOLE, ScaledLayout
+from sharktank_like.types import fp4
+from sharktank_like.types.dtypes import as_float32, dtype_name, largest_code, parse_dtype
+from sharktank_like.types.layouts import WHOLE, Layout, MXFP4Layout, NVFP4Layout, ScaledLayout
+from sharktank_like.types.packing import pack_bits
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import Leaf
@@ -26,16 +29,30 @@ def scale_for(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (amax.float() / largest_code(dtype)).clamp(min=SMALLEST_SCALE)
 
 
+def global_scale_for(amax: torch.Tensor) -> torch.Tensor:
+    """NVFP4's f32 scale, which maps `amax` onto the largest code with the largest block scale."""
+    return scale_for(amax.float() / fp4.LARGEST_FP4, fp4.NV_SCALE)
+
+
 def encode(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The nearest codes to `x / scale`. Ties go to even, and large values saturate."""
     scaled = (x.float() / scale).clamp_(-largest_code(dtype), largest_code(dtype))
     return (scaled if dtype.is_floating_point else scaled.round_()).to(dtype)
 
 
+def nearest_codes(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The f32 values of the nearest codes to `x / scale`, which may also have 4 bits."""
+    if dtype == fp4.FP4:
+        return fp4.nearest_fp4(x.float() / scale)
+    return as_float32(encode(x, scale, dtype))
+
+
 class Quantizer(Leaf):
+    code_types: ClassVar[tuple[torch.dtype, ...]] = CODE_TYPES
+
     def __init__(self, dtype: torch.dtype, planes: Mapping[str, Plane], name: str) -> None:
-        if not isinstance(dtype, torch.dtype) or dtype not in CODE_TYPES:
-            known = ", ".join(map(dtype_name, CODE_TYPES))
+        if not isinstance(dtype, torch.dtype) or dtype not in self.code_types:
+            known = ", ".join(map(dtype_name, self.code_types))
             raise InputError(f"a quantizer's dtype is one of {known}, not {dtype}")
         super().__init__(planes, name)
         self.dtype = dtype
@@ -112,13 +129,7 @@ class StaticScaledQuantizer(Quantizer):
     """
 
     def __init__(self, *, scale: float | torch.Tensor, dtype: torch.dtype, name: str = "") -> None:
-        try:
-            values = torch.as_tensor(scale, dtype=torch.float32).detach().cpu().flatten().clone()
-        except (TypeError, ValueError, RuntimeError):
-            raise wrong_type("scale", "a number or a tensor", scale) from None
-        if len(values) == 0 or not (values.isfinite() & (values >= SMALLEST_SCALE)).all():
-            raise InputError(f"a static scale must be positive and finite, not {values.tolist()}")
-        super().__init__(dtype, {"scale": Plane.of(values)}, name)
+        super().__init__(dtype, {"scale": _static_scales(scale)}, name)
 
     @property
     def scale(self) -> torch.Tensor:
@@ -146,25 +157,134 @@ class StaticScaledQuantizer(Quantizer):
 
 
 class BlockQuantizer(Quantizer):
-    """int8 with a dynamic scale per block of channels. Export adds it; no dataset holds one."""
+    """Takes a scale from the amax of each `length` channels of a token. The last may be fewer."""
 
     LENGTH = 32
 
-    def __init__(self, length: int = LENGTH) -> None:
-        super().__init__(torch.int8, {}, "")
-        self.length = length
+    def __init__(
+        self, length: int = LENGTH, *, dtype: torch.dtype = torch.int8, name: str = ""
+    ) -> None:
+        super().__init__(dtype, {}, name)
+        self.length = as_whole(length, "length")
+        if self.length < 1:
+            raise InputError(f"a block has at least one channel, not {length}")
+
+    def block_count(self, width: int) -> int:
+        return -(-width // self.length)
+
+    def check_cut(self, column: int) -> None:
+        """Ranks round their parts of an input by themselves, so no block may lie on two."""
+        if column % self.length:
+            raise InputError(
+                f"{self.name} rounds blocks of {self.length} channels, and a cut between devices "
+                f"at channel {column} divides one; choose another --tensor-parallelism-size, or "
+                "a --scheme without such blocks"
+            )
 
     def scale_of(self, x: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
-        padded = torch.nn.functional.pad(x.abs(), (0, -x.shape[-1] % self.length))
-        scales = scale_for(padded.unflatten(-1, (-1, self.length)).amax(-1), self.dtype)
-        return scales.repeat_interleave(self.length, -1)[..., : x.shape[-1]]
+        return self._spread(self._block_scales(x), x)
+
+    def quantize(self, x: torch.Tensor) -> PlanarQuantizedTensor:
+        require_type(x, torch.Tensor, "x", "a torch tensor")
+        scales = self._block_scales(x)
+        planes = {"codes": encode(x, self._spread(scales, x), self.dtype), "scale": scales}
+        return PlanarQuantizedTensor(x.shape, ScaledLayout((1, self.length)[-x.dim() :]), planes)
 
     def describe(self) -> str:
-        return f"to int8, dynamic per {self.length} channels"
+        return f"to {dtype_name(self.dtype)}, dynamic per {self.length} channels"
 
     def to_record(self) -> dict[str, Any]:
-        return {"length": self.length}
+        return {"length": self.length, "dtype": dtype_name(self.dtype)}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
-        return cls(record["length"]).named(name)
+        return cls(record["length"], dtype=parse_dtype(record["dtype"]), name=name)
+
+    def _block_scales(self, x: torch.Tensor) -> torch.Tensor:
+        return scale_for(self._block_amax(x), self.dtype)
+
+    def _block_amax(self, x: torch.Tensor) -> torch.Tensor:
+        length = min(self.length, x.shape[-1])
+        padded = functional.pad(x.abs(), (0, -x.shape[-1] % length))
+        return padded.unflatten(-1, (-1, length)).amax(-1).float()
+
+    def _spread(self, scales: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return scales.repeat_interleave(min(self.length, x.shape[-1]), -1)[..., : x.shape[-1]]
+
+
+class FP4Quantizer(BlockQuantizer):
+    """Rounds to 4-bit floats, with the blocks and scales of its layout."""
+
+    code_types = (fp4.FP4,)
+    layout: ClassVar[Layout]
+
+    def __init__(self, *, name: str = "") -> None:
+        super().__init__(self.layout.planes()["scale"].block[-1], dtype=fp4.FP4, name=name)
+
+    @abstractmethod
+    def scale_planes(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        """All the layout's planes but the codes."""
+
+    def quantize(self, x: torch.Tensor) -> PlanarQuantizedTensor:
+        require_type(x, torch.Tensor, "x", "a torch tensor")
+        codes = pack_bits(fp4.encode_fp4(x.float() / self.scale_of(x)), 4)
+        return PlanarQuantizedTensor(x.shape, self.layout, {"codes": codes, **self.scale_planes(x)})
+
+    def describe(self) -> str:
+        return f"to {self.layout.describe()}"
+
+    def to_record(self) -> dict[str, Any]:
+        return {"layout": self.layout.kind}
+
+
+class MXFP4Quantizer(FP4Quantizer):
+    """Each 32 channels of a token get a power of two, from their amax."""
+
+    layout = MXFP4Layout()
+
+    def scale_planes(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"scale": self._block_scales(x).to(fp4.MX_SCALE)}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
+        return cls(name=name)
+
+    def _block_scales(self, x: torch.Tensor) -> torch.Tensor:
+        return fp4.mx_scale(self._block_amax(x)).clamp(min=SMALLEST_SCALE)
+
+
+class NVFP4Quantizer(FP4Quantizer):
+    """Each 16 channels of a token get an e4m3fn scale, from their amax. `scale` multiplies all."""
+
+    layout = NVFP4Layout()
+
+    def __init__(self, *, scale: float | torch.Tensor, name: str = "") -> None:
+        super().__init__(name=name)
+        self.planes = {"scale": _static_scales(scale)}
+        if self.scale.dim():
+            raise InputError(f"NVFP4 has one global scale, not {len(self.scale)}")
+
+    @property
+    def scale(self) -> torch.Tensor:
+        return self.planes["scale"].load().squeeze(0)
+
+    def scale_planes(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        scales = fp4.nv_scale(self._block_amax(x), self.scale).to(fp4.NV_SCALE)
+        return {"scale": scales, "global_scale": self.scale.repeat(*x.shape[:-2], 1, 1)}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
+        return cls(scale=planes["scale"].load(), name=name)
+
+    def _block_scales(self, x: torch.Tensor) -> torch.Tensor:
+        return fp4.nv_scale(self._block_amax(x), self.scale) * self.scale
+
+
+def _static_scales(scale: float | torch.Tensor) -> Plane:
+    try:
+        values = torch.as_tensor(scale, dtype=torch.float32).detach().cpu().flatten().clone()
+    except (TypeError, ValueError, RuntimeError):
+        raise wrong_type("scale", "a number or a tensor", scale) from None
+    if len(values) == 0 or not (values.isfinite() & (values >= SMALLEST_SCALE)).all():
+        raise InputError(f"a static scale must be positive and finite, not {values.tolist()}")
+    return Plane.of(values)

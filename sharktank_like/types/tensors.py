@@ -93,20 +93,25 @@ class InferenceTensor(Leaf):
     def narrow(self, axis: int, span: range) -> Self:
         """The part at `span` along `axis`. Nothing is rounded again, or read yet."""
 
-    def take_rows(self, rows: torch.Tensor) -> Self:
-        """Picks along the first axis, as importers do to unfuse and to fix rotary order."""
+    def take_rows(self, rows: torch.Tensor, axis: int | None = None) -> Self:
+        """Picks along `axis`, as importers do to unfuse and to fix rotary order.
+
+        By default those are the rows of a matrix or of each in a stack, or a vector's elements.
+        """
+        axis = max(0, len(self.shape) - 2) if axis is None else axis % len(self.shape)
         return self.with_planes(
-            (len(rows), *self.shape[1:]),
-            {key: self._take_plane_rows(key, rows) for key in self.planes},
+            (*self.shape[:axis], len(rows), *self.shape[axis + 1 :]),
+            {key: self._take_plane_rows(key, rows, axis) for key in self.planes},
         )
 
     @abstractmethod
     def with_planes(self, shape: Shape, planes: Mapping[str, Plane]) -> Self:
         """A tensor that is stored as this one is."""
 
-    def _take_plane_rows(self, key: str, rows: torch.Tensor) -> Plane:
+    def _take_plane_rows(self, key: str, rows: torch.Tensor, axis: int) -> Plane:
         plane = self.planes[key]
-        return plane.map(lambda data: data[rows], (len(rows), *plane.shape[1:]))
+        shape = (*plane.shape[:axis], len(rows), *plane.shape[axis + 1 :])
+        return plane.map(lambda data: data[(*[slice(None)] * axis, rows)], shape)
 
     def block_sizes(self, axis: int) -> set[int]:
         """How many elements along `axis` share a value. A cut had best not divide such a block."""
