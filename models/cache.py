@@ -19,7 +19,8 @@ def cache_quantizers(block: Theta) -> tuple[StaticScaledQuantizer, ...]:
 
 def cache_code_type(blocks: Iterable[Theta]) -> torch.dtype | None:
     """The type of the codes that the cache holds, or None if it holds floats."""
-    found = (block.optional_tensor(name) for block in blocks for name in _NAMES)
+    cached = (block for block in blocks if "ssm_qkv" not in block)
+    found = (block.optional_tensor(name) for block in cached for name in _NAMES)
     dtypes = {quantizer and quantizer.dtype for quantizer in found}
     if len(dtypes) > 1:
         listed = " and ".join(sorted(dtype_name(dtype) if dtype else "none" for dtype in dtypes))
@@ -27,4 +28,4 @@ def cache_code_type(blocks: Iterable[Theta]) -> torch.dtype | None:
             "the cache has one type, so attn_k and attn_v of every block need a q_cache of one "
             f"dtype, or none at all; here they have {listed}"
         )
-    return dtypes.pop()
+    return dtypes.pop() if dtypes else None

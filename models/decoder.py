@@ -1,6 +1,6 @@
 """The one decoder that every family translates into. Prefill and decode are the same forward."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,12 +16,14 @@ from sharktank_like.models.nodes import (
     TableNode,
     checked,
 )
+from sharktank_like.models.pools import PagePlan
 from sharktank_like.models.scope import Projection, Scope
 from sharktank_like.models.step import Step
-from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
 from sharktank_like.support import records
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.flags import float_type_name
+from sharktank_like.support.records import added
+from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import Tokenizer
 from sharktank_like.types.dataset import NAME, SCHEME, TORCH_MODULE, Dataset
 from sharktank_like.types.dtypes import dtype_name
@@ -30,7 +32,7 @@ from sharktank_like.types.theta import Theta
 
 @dataclass(frozen=True)
 class Decoder:
-    """The model's config, and its forward pass: `embed`, `run_blocks`, `head`."""
+    """The model's config, and its forward pass: `embed`, each of the `blocks`, `head`."""
 
     vocabulary_size: int
     width: int
@@ -40,10 +42,35 @@ class Decoder:
     learned_positions: bool = False
     """Whether a table with a row for each position is added to the embedding."""
     embedding_norm: bool = False
+    embedding_factor: float = added(1.0)
+    logit_factor: float = added(1.0)
+    logit_cap: float | None = added(None)
+    window_cache: bool = added(False)
+    """Whether layers with a window have pages of their own, which adds to an entry's arguments."""
+    short_context: int | None = added(None)
+    """Up to this context, rotary does without its `long_divisors`."""
 
     def __post_init__(self) -> None:
-        if len({block.page_geometry(1, 1) for block in self.blocks}) != 1:
-            raise InputError("a model needs at least one block, and the same KV heads in all")
+        if not self.blocks:
+            raise InputError("a model needs at least one block")
+        self.page_plan().check()
+
+    def for_context(self, length: int | None) -> "Decoder":
+        """As it runs in a context of `length`, or of its usual one."""
+        if length is not None and length > self.context_length:
+            raise InputError(
+                f"--max-seq-len {length} is past the model's context of {self.context_length}"
+            )
+        if self.short_context is None:
+            return self
+        if length is None:
+            notice(
+                f"the context is {self.short_context} tokens; --max-seq-len goes up to "
+                f"{self.context_length}, with other rotary frequencies"
+            )
+        if length is None or length <= self.short_context:
+            return replace(self, context_length=self.short_context, short_context=None)
+        return replace(self, blocks=tuple(map(_for_long_context, self.blocks)), short_context=None)
 
     def embed(
         self, tokens: torch.Tensor, theta: Theta, step: Step, dtype: torch.dtype
@@ -52,6 +79,7 @@ class Decoder:
         if step.all_reduce is not None:  # one rank has the token's row, and the others add zeros
             x = step.all_reduce(ops.add, x)
         x = step.tap("token_embd", x)
+        x = Scope(theta, step).scale(x, self.embedding_factor, "token_embd_scaled")
         if self.learned_positions:
             assert step.batch is not None
             table, positions = (
@@ -61,14 +89,6 @@ class Decoder:
             x = step.tap("position_embd", ops.add(x, ops.embedding(positions, table, dtype)))
         return self.norm(x, theta, step, "token_embd_norm") if self.embedding_norm else x
 
-    def run_blocks(
-        self, x: torch.Tensor, theta: Theta, batch: Batch, pages: torch.Tensor, stride: int
-    ) -> torch.Tensor:
-        geometry = self.page_geometry(stride)
-        for index, block in enumerate(self.blocks):
-            x = block(x, theta("blk", index), Step(batch, LayerCache(pages, geometry, index)))
-        return x
-
     def head(self, x: torch.Tensor, theta: Theta, step: Step, *, every_token: bool) -> torch.Tensor:
         """f32 logits, for every token or only for each row's last."""
         if not every_token:
@@ -77,7 +97,9 @@ class Decoder:
         x = self.norm(x, theta, step, "output_norm")
         weight = theta.optional_tensor("output.weight") or theta.tensor("token_embd.weight")
         head = Projection.at(theta, "output", weight)
-        return Scope(theta, step).fused(x, [head], torch.float32)[0]
+        scope = Scope(theta, step)
+        (logits,) = scope.fused(x, [head], torch.float32)
+        return scope.scale(logits, self.logit_factor, "logits", self.logit_cap)
 
     def nodes(self) -> dict[str, Node]:
         blocks = {
@@ -97,8 +119,16 @@ class Decoder:
             "output": LinearNode(self.vocabulary_size, self.width, may_be_tied=True),
         }
 
-    def page_geometry(self, stride: int) -> PageGeometry:
-        return self.blocks[0].page_geometry(len(self.blocks), stride)
+    def page_plan(self, blocks: range | None = None) -> PagePlan:
+        return PagePlan(self.blocks, self.window_cache, blocks or range(len(self.blocks)))
+
+
+def _for_long_context(block: Block) -> Block:
+    rotary = block.attention.rotary
+    if rotary is None or rotary.long_divisors is None:
+        return block
+    rotary = replace(rotary, divisors=rotary.long_divisors, long_divisors=None)
+    return replace(block, attention=replace(block.attention, rotary=rotary))
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class ExpertsNode:
     def slots(self) -> dict[str, Slot]:
         return {
             "weight": Slot((self.count, self.outputs, self.inputs), required=True),
+            "bias": Slot((self.count, self.outputs)),
             "premul_input": Slot((self.inputs,)),
             "q_input": Slot(None),
         }
@@ -59,13 +60,34 @@ class ExpertsNode:
 
 @dataclass(frozen=True)
 class RouterNode:
-    """Never quantized: a small error here sends a token to another expert."""
+    """Never quantized: it is small, and an error here would choose another expert, or the like."""
 
     outputs: int
     inputs: int
 
     def slots(self) -> dict[str, Slot]:
-        return {"weight": Slot((self.outputs, self.inputs), required=True)}
+        weight = Slot((self.outputs, self.inputs), required=True)
+        return {"weight": weight, "bias": Slot((self.outputs,))}
+
+
+@dataclass(frozen=True)
+class ParameterNode:
+    """Any other tensor. Schemes leave it as it is."""
+
+    shape: Shape
+
+    def slots(self) -> dict[str, Slot]:
+        return {"weight": Slot(self.shape, required=True)}
+
+
+@dataclass(frozen=True)
+class CacheNode:
+    """Keys or values that another block wrote. A copy of its quantizer tells how to read them."""
+
+    heads: int
+
+    def slots(self) -> dict[str, Slot]:
+        return {"q_cache": Slot(None, cached_heads=self.heads)}
 
 
 @dataclass(frozen=True)
@@ -96,7 +118,16 @@ class PositionsNode:
         return {"weight": Slot((self.rows, self.width), required=True)}
 
 
-Node = LinearNode | ExpertsNode | RouterNode | NormNode | TableNode | PositionsNode
+Node = (
+    LinearNode
+    | ExpertsNode
+    | RouterNode
+    | NormNode
+    | TableNode
+    | PositionsNode
+    | ParameterNode
+    | CacheNode
+)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.limits import MOST_HEADS, require_at_most
+from sharktank_like.support.records import added
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Rotary:
     """How many channels are rotated, from the start of each head. By default all are."""
     magnitude: float = 1.0
     """Multiplies the channels that are rotated."""
+    long_divisors: tuple[float, ...] | None = added(None)
+    """LongRoPE's: they replace `divisors` in a context past the decoder's `short_context`."""
 
     def frequencies(self, head_dim: int) -> tuple[float, ...]:
         return _frequencies(self, self.width or head_dim)
@@ -30,9 +33,11 @@ class Rotary:
             raise InputError(
                 f"rotary positions need an even number of a head's {head_dim} channels, not {width}"
             )
-        if self.divisors is not None and len(self.divisors) != width // 2:
-            raise InputError(f"{len(self.divisors)} rotary factors do not fit {width} channels")
-        if not all(0 < n < math.inf for n in (self.base, self.magnitude, *(self.divisors or ()))):
+        tables = [each for each in (self.divisors, self.long_divisors) if each is not None]
+        for table in (table for table in tables if len(table) != width // 2):
+            raise InputError(f"{len(table)} rotary factors do not fit {width} channels")
+        numbers = (self.base, self.magnitude, *(n for table in tables for n in table))
+        if not all(0 < n < math.inf for n in numbers):
             raise InputError("the rotary base and scaling factors must be positive and finite")
 
 

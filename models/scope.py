@@ -11,14 +11,15 @@ from torch import Tensor
 
 from sharktank_like import ops
 from sharktank_like.models.cache import cache_quantizers
-from sharktank_like.models.positions import Rotary
 from sharktank_like.models.step import Step
+from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.ops.tokenwise import Activation
 from sharktank_like.types.quantizers import DynamicScaledQuantizer, Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 from sharktank_like.types.theta import Theta
 
 if TYPE_CHECKING:
+    from sharktank_like.models.feed_forward import Clamp
     from sharktank_like.models.layers import Attention, MoE, Norm
 
 
@@ -53,36 +54,87 @@ class Scope:
     theta: Theta
     step: Step
 
-    def norm(self, x: Tensor, norm: Norm, name: str) -> Tensor:
-        weight, bias = self.theta.tensor(name, "weight"), self.theta.optional_tensor(name, "bias")
+    def norm(self, x: Tensor, norm: Norm | None, name: str) -> Tensor:
+        if norm is None:
+            return x
+        weight, bias = self._weight(name), self.theta.optional_tensor(name, "bias")
         return self.step.tap(name, ops.norm(x, weight, bias, norm.epsilon, norm.centred))
+
+    def qk_norm(self, x: Tensor, layer: Attention, name: str) -> Tensor:
+        """One that spans all heads needs the other ranks' squares."""
+        if not (layer.qk_norm and layer.qk_norm_sizes and self.step.all_reduce):
+            return self.norm(x, layer.qk_norm, name)
+        own = ops.mean_square(x, layer.qk_norm_sizes[name == "attn_k_norm"])
+        squares, epsilon = self.step.all_reduce(ops.add, own), layer.qk_norm.epsilon
+        return self.step.tap(name, ops.normalize(x, squares, self._weight(name), epsilon))
 
     def add(self, x: Tensor, y: Tensor, name: str) -> Tensor:
         return self.step.tap(name, ops.add(x, y))
 
-    def activate(self, parts: Sequence[Tensor], activation: Activation, name: str) -> Tensor:
+    def scale(self, x: Tensor, factor: float, name: str, cap: float | None = None) -> Tensor:
+        return x if factor == 1 and cap is None else self.step.tap(name, ops.scale(x, factor, cap))
+
+    def scale_channels(self, x: Tensor, name: str) -> Tensor:
+        return self.step.tap(name, ops.scale_channels(x, self._weight(name)))
+
+    def gate(self, x: Tensor, logits: Tensor, name: str) -> Tensor:
+        return self.step.tap(name, ops.gate(x, logits))
+
+    def lookup(self, tokens: Tensor, name: str, like: Tensor) -> Tensor:
+        return self.step.tap(name, ops.embedding(tokens, self._weight(name), like.dtype))
+
+    def activate(
+        self, parts: Sequence[Tensor], activation: Activation, name: str, clamp: Clamp | None = None
+    ) -> Tensor:
         """`activation(gate) * up` of two parts, or the activation of one."""
-        up = parts[1] if len(parts) > 1 else None
-        return self.step.tap(name, ops.activate(parts[0], up, activation))
+        if clamp is not None:
+            y = ops.clamped_swiglu(parts[0], parts[1], clamp.steepness, clamp.limit)
+        else:
+            y = ops.activate(parts[0], parts[1] if len(parts) > 1 else None, activation)
+        return self.step.tap(name, y)
 
-    def rotary(self, x: Tensor, rotary: Rotary, head_dim: int, name: str) -> Tensor:
-        batch, frequencies = self.step.paging()[0], rotary.frequencies(head_dim)
-        return self.step.tap(name, ops.rotary(x, batch, frequencies, head_dim, rotary.magnitude))
+    def rotary(self, x: Tensor, layer: Attention, name: str) -> Tensor:
+        if (rotary := layer.rotary) is None:
+            return x
+        batch, dim = self.step.paging()[0], layer.head_dim
+        y = ops.rotary(x, batch, rotary.frequencies(dim), dim, rotary.magnitude)
+        return self.step.tap(name, y)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
-        """Adds the keys and values to the cache, and attends to what it holds."""
-        batch, cache = self.step.paging()
-        cache = replace(cache, quantizers=cache_quantizers(self.theta))
-        ops.cache_write(k, v, cache, batch)
-        scale = layer.head_dim**-0.5 if layer.scale is None else layer.scale
-        options = layer.window, layer.chunk, layer.slopes, layer.temperature
-        return self.step.tap("attention", ops.paged_attention(q, cache, batch, scale, *options))
+    def remember(self, k: Tensor, v: Tensor) -> None:
+        ops.cache_write(k, v, *self._cache())
 
-    def route(self, x: Tensor, layer: MoE, name: str) -> tuple[Tensor, Tensor]:
-        """The weights and numbers of each token's experts. In 16 bits, close logits would tie."""
-        router = self.theta.tensor(name, "weight")
-        (logits,) = ops.fused_linear(x, [router], [None], dtype=torch.float32)
-        weights, experts = layer.route(self.step.tap(name, logits))
+    def attend(self, q: Tensor, layer: Attention, latent_q: Tensor | None = None) -> Tensor:
+        """To what the cache holds."""
+        sinks = self._weight("attn_sinks") if layer.sinks else None
+        mask = layer.window, layer.chunk
+        scores = layer.slopes, layer.temperature, layer.soft_cap, sinks, latent_q
+        y = ops.paged_attention(q, *self._cache(), layer.score_scale, *mask, *scores)
+        return self.step.tap("attention", y)
+
+    def causal_conv(self, x: Tensor, name: str) -> Tensor:
+        return self.step.tap(name, ops.causal_conv(x, self._weight(name), *self.step.state()))
+
+    def delta_rule(self, x: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
+        rates, biases = self._weight("ssm_a"), self._weight("ssm_dt")
+        y = ops.delta_rule(x, alpha, beta, rates, biases, *self.step.state())
+        return self.step.tap("ssm_recalled", y)
+
+    def head_linear(self, x: Tensor, name: str) -> Tensor:
+        return self.step.tap(name, ops.head_linear(x, self._weight(name)))
+
+    def logits(self, x: Tensor, name: str) -> Tensor:
+        """A router's. In 16 bits, close ones would tie."""
+        bias = self.theta.optional_tensor(name, "bias")
+        (logits,) = ops.fused_linear(x, [self._weight(name)], [bias], dtype=torch.float32)
+        return self.step.tap(name, logits)
+
+    def biased_scores(self, logits: Tensor, name: str) -> Tensor:
+        return self.step.tap(name, ops.biased_scores(logits, self._weight("ffn_score_bias")))
+
+    def route(self, layer: MoE, logits: Tensor, scores: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The weights and numbers of each token's experts."""
+        scales = self._weight("ffn_expert_scale") if layer.scales_experts else None
+        weights, experts = layer.route(logits, scores, scales)
         return self.step.tap("ffn_weights", weights), experts
 
     def spread(self, x: Tensor, count: int, weights: Tensor | None) -> Tensor:
@@ -125,6 +177,13 @@ class Scope:
         results = self._product(x, group, experts, dtype, is_split=False)
         return [self.step.tap(node.name, y) for node, y in zip(group, results, strict=True)]
 
+    def _weight(self, name: str) -> InferenceTensor:
+        return self.theta.tensor(name, "weight")
+
+    def _cache(self) -> tuple[LayerCache, Batch]:
+        batch, cache = self.step.paging()
+        return replace(cache, quantizers=cache_quantizers(self.theta)), batch
+
     def _own_part(self, x: Tensor, name: str, experts: Tensor | None = None) -> Tensor:
         node = Projection.at(self.theta, name)
         return self._product(x, [node], experts, torch.float32, is_split=True)[0]
@@ -148,9 +207,11 @@ class Scope:
                 f"{first.name}.premul_input", ops.scale_channels(x, first.premultiplier)
             )
         rounding = first.quantizer, self._amax(x, first.quantizer, is_split), dtype
-        if experts is not None:
-            return ops.expert_linear(x, experts, weights, *rounding)
-        return ops.fused_linear(x, weights, [node.bias for node in group], *rounding)
+        biases = [node.bias for node in group]
+        if experts is None:
+            return ops.fused_linear(x, weights, biases, *rounding)
+        pairs = zip(ops.expert_linear(x, experts, weights, *rounding), biases, strict=True)
+        return [y if bias is None else ops.expert_bias(y, experts, bias) for y, bias in pairs]
 
     def _amax(self, x: Tensor, quantizer: Quantizer | None, is_split: bool) -> Tensor | None:
         """For a dynamic scale that the product cannot find in the row at hand."""

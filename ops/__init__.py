@@ -4,8 +4,19 @@ Each has one torch definition, which is what eager runs. At export, a kernel tak
 """
 
 from sharktank_like.ops.attention import cache_write, paged_attention, positions, rotary
-from sharktank_like.ops.experts import expert_linear, mix, route, spread
+from sharktank_like.ops.experts import (
+    biased_scores,
+    expert_bias,
+    expert_linear,
+    head_linear,
+    limit_groups,
+    mix,
+    route,
+    spread,
+)
 from sharktank_like.ops.products import amax, embedding, fused_linear, linear, quantize, token_amax
+from sharktank_like.ops.recurrent import causal_conv, delta_rule
+from sharktank_like.ops.scaling import clamped_swiglu, gate, mean_square, normalize, scale
 from sharktank_like.ops.tokenwise import (
     activate,
     add,
@@ -24,22 +35,33 @@ __all__ = [
     "add",
     "amax",
     "attend",
+    "biased_scores",
     "cache_write",
+    "causal_conv",
+    "clamped_swiglu",
     "concatenate",
     "convert",
+    "delta_rule",
     "embedding",
+    "expert_bias",
     "expert_linear",
     "fused_linear",
+    "gate",
+    "head_linear",
     "last_token",
+    "limit_groups",
     "linear",
     "maximum",
+    "mean_square",
     "mix",
     "norm",
+    "normalize",
     "paged_attention",
     "positions",
     "quantize",
     "rotary",
     "route",
+    "scale",
     "scale_channels",
     "spread",
     "token_amax",

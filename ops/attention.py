@@ -12,17 +12,20 @@ from sharktank_like.ops.checks import FLOATS, INDICES, Check, Sizes
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.ops.registry import op
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.records import added
 from sharktank_like.types.quantizers import CODE_TYPES, encode
+from sharktank_like.types.tensors import InferenceTensor
 
 _HALVED = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
 @dataclass(frozen=True)
 class Temperature:
-    """Multiplies a query by `1 + strength * log(1 + (position + 1) // period)`."""
+    """Multiplies a query by `1 + strength * log(1 + (position + offset) // period)`."""
 
     strength: float
     period: int
+    offset: int = added(1)
 
     def __post_init__(self) -> None:
         if self.period < 1:
@@ -94,8 +97,10 @@ def _check_paging(check: Check, name: str, x: Any, cache: Any, batch: Any) -> Si
 
 def _check_cache_write(check: Check, k: Any, v: Any, cache: Any, batch: Any) -> None:
     keys, values = _check_paging(check, "k", k, cache, batch), check.tensor("v", v)
-    wanted = [*keys[:2], cache.geometry.kv_head_count * cache.geometry.head_dim]
-    check.require(keys == values == wanted, f"k is {keys} and v is {values}, not {wanted}")
+    shape = cache.geometry
+    wanted = [[*keys[:2], shape.kv_head_count * dim] for dim in (shape.head_dim, shape.value_dim)]
+    cause = f"k is {keys} and v is {values}, not {wanted[0]} and {wanted[1]}"
+    check.require([keys, values] == wanted, cause)
 
 
 @op(_check_cache_write)
@@ -138,6 +143,15 @@ def _check_attention(check: Check, q: Any, cache: Any, batch: Any, **options: An
             check.count(name, options[name], 1)
     if options["slopes"] is not None:
         check.fits("slopes", [len(options["slopes"])], [heads])
+    if options["sinks"] is not None:
+        check.fits("sinks", check.weight("sinks", options["sinks"]), [heads])
+    if options["soft_cap"] is not None:
+        check.require(options["soft_cap"] > 0, f"soft_cap is {options['soft_cap']}, not positive")
+    latent_q, width = options["latent_q"], cache.geometry.latent_width
+    check.require((latent_q is None) == (width is None), "latent_q goes with a cache of latents")
+    if width is not None:
+        sizes = [*check.tensor("q", q)[:2], heads * width]
+        check.fits("latent_q", check.tensor("latent_q", latent_q, [q.dtype]), sizes)
 
 
 @op(_check_attention)
@@ -150,13 +164,21 @@ def paged_attention(
     chunk: int | None = None,
     slopes: Sequence[float] | None = None,
     temperature: Temperature | None = None,
+    soft_cap: float | None = None,
+    sinks: InferenceTensor | None = None,
+    latent_q: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Causal attention, in f32, over what the cache holds. Padding gets zeros.
 
     A query sees the last `window` keys, its own included, and only those in its own block of
-    `chunk` positions. Head `h` takes `slopes[h]` times a key's distance off its scaled score.
+    `chunk` positions. Head `h` takes `slopes[h]` times a key's distance off its scaled score,
+    which is first squeezed to `soft_cap * tanh(score / soft_cap)`. `sinks[h]` is the score of one
+    more key, whose value is zero. `latent_q` adds its product with the values to each score.
     """
-    result = torch.zeros_like(q)
+    heads = [q.float().unflatten(-1, (-1, cache.geometry.head_dim))]
+    if latent_q is not None:
+        heads.append(latent_q.float().unflatten(-1, (-1, cache.geometry.value_dim)))
+    all_queries, result = torch.cat(heads, -1), torch.zeros_like(heads[-1], dtype=q.dtype)
     spans = zip(batch.start_positions.tolist(), batch.seq_lens.tolist(), strict=True)
     for row, (start, stop) in enumerate(spans):
         if stop <= start:
@@ -169,17 +191,38 @@ def paged_attention(
         if slopes is not None:
             per_head = torch.tensor(slopes, device=q.device)[:, None, None]
             mask = (per_head * (key_at - query_at)).where(mask, -torch.inf)[None]
-        queries = q[row, : stop - start].float()
+        queries = all_queries[row, : stop - start]
         if temperature is not None:
-            periods = (query_at + 1) // temperature.period
+            periods = (query_at[..., None] + temperature.offset) // temperature.period
             queries = queries * (1 + temperature.strength * periods.log1p())
-        parts = (
-            queries.unflatten(-1, (-1, cache.geometry.head_dim)),
-            *_read_cache(cache, batch.page_ids[row], span),
-        )
-        queries, keys, values = (part.transpose(0, 1)[None] for part in parts)
-        attended = functional.scaled_dot_product_attention(
-            queries, keys, values, attn_mask=mask, scale=scale, enable_gqa=True
-        )
-        result[row, : stop - start] = attended[0].transpose(0, 1).flatten(1)
-    return result
+        keys, values = _read_cache(cache, batch.page_ids[row], span)
+        keys = keys if latent_q is None else torch.cat([keys, values], -1)
+        parts = [part.transpose(0, 1)[None] for part in (queries, keys, values)]
+        if soft_cap is None and sinks is None and latent_q is None:  # quicker, and in less memory
+            attended = functional.scaled_dot_product_attention(
+                *parts, attn_mask=mask, scale=scale, enable_gqa=True
+            )
+        else:
+            attended = _attend_by_scores(parts, mask, scale, soft_cap, sinks)
+        result[row, : stop - start] = attended[0].transpose(0, 1)
+    return result.flatten(2)
+
+
+def _attend_by_scores(
+    parts: Sequence[torch.Tensor],
+    mask: torch.Tensor,
+    scale: float,
+    soft_cap: float | None,
+    sinks: InferenceTensor | None,
+) -> torch.Tensor:
+    queries, keys, values = parts
+    by_head, by_kv_head = (*queries.shape[:3], -1), (1, keys.shape[1], -1)
+    scores = (queries.reshape(*by_kv_head, keys.shape[-1]) @ keys.mT).view(by_head) * scale
+    if soft_cap is not None:
+        scores = (scores / soft_cap).tanh() * soft_cap
+    scores = scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
+    log_total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_total = log_total.logaddexp(sinks.dequantize().to(scores.device)[:, None, None])
+    weights = (scores - log_total).exp()
+    return (weights.view(*by_kv_head, keys.shape[2]) @ values).view(by_head)

@@ -67,7 +67,7 @@ def concatenate(x: torch.Tensor, others: Sequence[torch.Tensor]) -> torch.Tensor
 
 def _check_scale_channels(check: Check, x: Any, factors: Any) -> None:
     sizes = check.tensor("x", x)
-    check.fits("factors", check.weight("factors", factors), sizes, sizes[-1:])
+    check.fits("factors", check.weight("factors", factors), sizes, sizes[-1:], [1])
 
 
 @op(_check_scale_channels)

@@ -1,7 +1,7 @@
 """What a family produces: a decoder, and where in the checkpoint each of its nodes is."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -47,6 +47,12 @@ class Module:
     """Whether the weight is stored under `name` itself, with no `.weight`."""
     unit_rows: bool = False
     """Whether the model scales each row to length 1 before it uses the weight."""
+    offset: float = 0
+    """What the model adds to the stored weight, as some do to a norm's."""
+    columns: range | None = None
+    """The part of the weight's last axis that the node is."""
+    convert: Callable[[torch.Tensor], torch.Tensor] | None = None
+    """Any other change, made last, to the decoded weight. It must also work on 'meta'."""
 
 
 Place = str | Module | tuple[Module, ...]
@@ -57,21 +63,30 @@ Place = str | Module | tuple[Module, ...]
 class Translation:
     decoder: Decoder
     names: Mapping[str, Place]
-    """By our nodes, with `{}` for a block's number. It may list nodes that the decoder lacks."""
+    """By our nodes, with `{}` for a block's number. It may list nodes that the decoder lacks.
+
+    A name with the number itself comes first, for a block that differs from the others.
+    """
     biased: Collection[str]
     """The nodes, as in `names`, that have a bias."""
     tied: bool
     """Whether the head is the embedding table."""
     constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """The weights of nodes, as in `names`, that the checkpoint has no module for."""
+    """The weights of nodes, as in `names`, that the checkpoint has no module for.
+
+    Each is broadcast to its node's shape.
+    """
     skipped: Mapping[str, str] = field(default_factory=dict)
     """Patterns for stored tensors that are not used, each with the reason that a notice gives."""
 
     def modules_of(self, node: str) -> list[Module]:
         """The forms in which checkpoints hold a node, with its block's number filled in."""
-        if pattern_of(node) not in self.names:
+        place, block = (
+            self.names.get(node, self.names.get(pattern_of(node))),
+            _BLOCK_NUMBER.search(node),
+        )
+        if place is None:
             raise InputError(f"the family's names do not say where {pattern_of(node)} is")
-        place, block = self.names[pattern_of(node)], _BLOCK_NUMBER.search(node)
         forms = place if isinstance(place, tuple) else (place,)
         modules = [Module(form) if isinstance(form, str) else form for form in forms]
         return [replace(m, name=m.name.replace("{}", block[0])) if block else m for m in modules]

@@ -27,6 +27,7 @@ ELEMENT_TYPES = {
     torch.float8_e4m3fn: "i8",  # IREE casts fp8 wrongly or not at all, so kernels handle the bits
     torch.float8_e4m3fnuz: "i8",
     torch.float8_e5m2: "i8",
+    torch.float8_e8m0fnu: "i8",
     torch.int8: "i8",
     torch.uint8: "i8",
     torch.int16: "i16",
@@ -250,6 +251,17 @@ class Trace(Code):
         self.lines.append(
             f"{result.name} = tensor.extract_slice {source.name}[{offsets}] [{sizes}] [{strides}] "
             f": {source.type} to {result.type}"
+        )
+        return Symbol(self, result)
+
+    def reshape(self, x: Symbol, shape: Sequence[Size]) -> Symbol:
+        """The same memory, unless `x` is only some columns."""
+        source, result = self.compact(x).buffer, Buffer(self.new_name(), tuple(shape), x.dtype)
+        self.flush()
+        self.require(source)
+        self.lines.append(
+            f"{result.name} = flow.tensor.reshape {source.name} : {source.type}{source.dims} "
+            f"-> {result.type}{result.dims}"
         )
         return Symbol(self, result)
 

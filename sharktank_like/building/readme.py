@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sharktank_like.bundle.folder import README, Bundle
 from sharktank_like.bundle.manifest import ABI_TYPE_NAMES, FORWARD, Manifest, Port, Stage
+from sharktank_like.bundle.pools import TABLES
 from sharktank_like.bundle.publishing import is_our_readme, signed_readme
 from sharktank_like.bundle.structure import labels_in
 from sharktank_like.support.outputs import replacing
@@ -162,13 +163,12 @@ def _run_module(manifest: Manifest, number: int) -> str:
 
 def _input(port: Port, stage: Stage, number: int, manifest: Manifest) -> str:
     """One token in the first row. The other rows are not in use."""
-    is_cache = any(port.name == device.cache.name for device in stage.devices)
-    free_size = (
-        2 if is_cache else 1 if port.name == "page_ids" else manifest.options.block_seq_stride
-    )
+    is_cache = any(port.name == cache.piece.name for _, cache in stage.caches)
+    is_table = port.name in TABLES.values()
+    free_size = 2 if is_cache else 1 if is_table else manifest.options.block_seq_stride
     shape = [free_size if isinstance(size, str) else size for size in port.shape]
     flag = "--input=" + "x".join([*map(str, shape), ABI_TYPE_NAMES[port.dtype]])
-    if port.name in ("seq_lens", "page_ids"):
+    if is_table or port.name == "seq_lens":
         return f"{flag}=" + ",".join(["1", *["0"] * (shape[0] - 1)])
     return f"{flag}=@hidden{number - 1}.bin" if port.name == "hidden" else flag
 

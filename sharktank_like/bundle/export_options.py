@@ -35,6 +35,7 @@ class ExportOptions:
     skip_prefill: bool = False
     skip_decode: bool = False
     gpu_kernels: str | None = None
+    window_cache: bool = False
 
     def __post_init__(self) -> None:
         for name in ("bs_prefill", "bs_decode"):

@@ -1,12 +1,15 @@
 """The records in a bundle's `manifest.json`, `probes.json` and `config.json`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from sharktank_like.bundle.export_options import ExportOptions
+from sharktank_like.bundle.pools import CACHE, Pool
 from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.bundle.structure import labels_in
 from sharktank_like.support.irpa import TensorType
+from sharktank_like.support.records import added
 
 FORMAT_VERSION = 1
 MODULE_NAME = "module"
@@ -80,6 +83,19 @@ class CachePiece:
     name: str
     blocks: Extent
     kv_heads: Extent
+    pool: Pool = added(CACHE)
+    owners: tuple[int, ...] | None = added(None)
+    """The blocks that have a place in its pages, if not all do."""
+
+    @property
+    def layers(self) -> Sequence[int]:
+        return self.owners or self.blocks.span
+
+
+@dataclass(frozen=True)
+class DeviceCache:
+    piece: CachePiece
+    page_elements: int
 
 
 @dataclass(frozen=True)
@@ -101,6 +117,12 @@ class Device:
     parameters: dict[str, TensorType]
     scratch_bytes: int | None = None
     """An estimate, for the largest call that the runtime makes."""
+    more_caches: tuple[DeviceCache, ...] = added(())
+
+    @property
+    def caches(self) -> list[DeviceCache]:
+        """One for each pool."""
+        return [DeviceCache(self.cache, self.page_elements), *self.more_caches]
 
 
 @dataclass(frozen=True)
@@ -111,6 +133,11 @@ class Stage:
     vmfb: str
     entries: dict[str, Signature]
     devices: tuple[Device, ...]
+
+    @property
+    def caches(self) -> list[tuple[int, DeviceCache]]:
+        """With their ranks, in the order of an entry's last arguments."""
+        return [(rank, own) for rank, device in enumerate(self.devices) for own in device.caches]
 
 
 @dataclass(frozen=True)
@@ -129,8 +156,10 @@ class Origin:
     source: str | None
     """A hub name or an absolute path. None if the dataset is in the bundle."""
     fingerprint: str | None
-    """Of `source`, before quantization. None if only its shapes were read."""
+    """Of `source` with `lora` merged, before quantization. None if only its shapes were read."""
     quantization: QuantizeOptions
+    lora: tuple[str, ...] = ()
+    """Adapters, named as `source` is. A dataset in the bundle has them merged already."""
 
     @property
     def has_weights(self) -> bool:
@@ -231,6 +260,14 @@ class Manifest:
     """Those whose instructions the kernels name. None if export did not record them."""
     interface: Interface | None = None
     """Only of a torch module."""
+    reaches: dict[str, int] = field(default_factory=dict)
+    """For the pools whose layers all have a window: the most keys that a query sees."""
+
+    @property
+    def pools(self) -> dict[Pool, int | None]:
+        """Each with its reach."""
+        pools = (cache.piece.pool for device in self.devices for cache in device.caches)
+        return {pool: self.reaches.get(pool) for pool in pools}
 
     def describe_scheme(self) -> str:
         at_export = self.origin.quantization.scheme

@@ -1,22 +1,23 @@
 """Applies a family's name table: renames, transposes, unfuses and stacks, without reading yet."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from sharktank_like.checkpoints.leftovers import find_leftovers, pass_over_harmless
 from sharktank_like.models.families.translation import Module, Rows, Translation, pattern_of
-from sharktank_like.models.nodes import ExpertsNode, Node, Slot, find_problems, guarded
+from sharktank_like.models.nodes import CacheNode, ExpertsNode, Node, Slot, find_problems, guarded
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.limits import MOST_TENSORS, require_at_most
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.planes import Plane
-from sharktank_like.types.quantizers import StaticScaledQuantizer
+from sharktank_like.types.quantizers import NVFP4Quantizer, StaticScaledQuantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor, stack
 from sharktank_like.types.theta import Theta
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+_BARE_SUFFIXES = {"weight": "", "bias": "_bias"}
 
 
 def rename(
@@ -71,9 +72,12 @@ class _Importer:
     def add_node(self, name: str, node: Node) -> None:
         translation, pattern = self.translation, pattern_of(name)
         if pattern in translation.constants:
-            self.slots[f"{name}.weight"] = node.slots()["weight"]
-            self.leaves[f"{name}.weight"] = PrimitiveTensor(translation.constants[pattern])
+            slot = self.slots[f"{name}.weight"] = node.slots()["weight"]
+            constant = translation.constants[pattern].expand(slot.shape or ())
+            self.leaves[f"{name}.weight"] = PrimitiveTensor(constant.contiguous())
             self.labels[f"{name}.weight"] = f"{name}.weight"
+            return
+        if isinstance(node, CacheNode):
             return
         forms, count = translation.modules_of(name), _expert_count(node)
         is_stored = (f for f in forms if self._names(f, "weight", 1)[0] in self.stored)
@@ -91,7 +95,7 @@ class _Importer:
 
     def _names(self, module: Module, key: str, count: int) -> list[str]:
         """The stored names that make up one leaf."""
-        suffix = "" if module.bare and key == "weight" else f".{key}"
+        suffix = _BARE_SUFFIXES.get(key, f".{key}") if module.bare else f".{key}"
         experts = range(count if "{expert}" in module.name else 1)
         pattern = module.name.removeprefix(self._dropped)
         return [pattern.format(expert=expert) + suffix for expert in experts]
@@ -106,7 +110,7 @@ class _Importer:
             return
         key = name.rpartition(".")[2]
         try:
-            parts = [_reshaped(self.stored[each].named(each), module, key) for each in theirs]
+            parts = [reshaped(self.stored[each].named(each), module, key) for each in theirs]
             self.leaves[name] = (
                 self._stacked(parts, name) if "{expert}" in module.name else parts[0]
             )
@@ -115,11 +119,13 @@ class _Importer:
             del self.slots[name]
 
     def _stacked(self, parts: Sequence[Leaf], name: str) -> Leaf:
-        if name.endswith(".weight"):
+        if name.endswith((".weight", ".bias")):
             return stack([part for part in parts if isinstance(part, InferenceTensor)], name)
         if all(_hold_the_same(parts[0], part) for part in parts):
             return parts[0]
-        static = [part for part in parts if isinstance(part, StaticScaledQuantizer)]
+        static = [
+            part for part in parts if isinstance(part, StaticScaledQuantizer | NVFP4Quantizer)
+        ]
         if len(static) < len(parts) or len({part.dtype for part in static}) > 1:
             raise InputError(f"the experts must share {name}, but they differ in it")
         self.widened.append(name)
@@ -130,7 +136,7 @@ def _expert_count(node: Node) -> int:
     return node.count if isinstance(node, ExpertsNode) else 1
 
 
-def _reshaped(leaf: Leaf, module: Module, key: str) -> Leaf:
+def reshaped(leaf: Leaf, module: Module, key: str) -> Leaf:
     if key not in ("weight", "bias") or not isinstance(leaf, InferenceTensor):
         return leaf
     if key == "bias":
@@ -138,13 +144,35 @@ def _reshaped(leaf: Leaf, module: Module, key: str) -> Leaf:
     if module.transposed and isinstance(leaf, PrimitiveTensor) and len(leaf.shape) > 1:
         shape = (*leaf.shape[:-2], leaf.shape[-1], leaf.shape[-2])
         leaf = PrimitiveTensor(leaf.planes["data"].map(lambda w: w.mT, shape), name=leaf.name)
-    return _picked(_with_unit_rows(leaf) if module.unit_rows else leaf, module.rows, -2)
+    leaf = _with_unit_rows(leaf) if module.unit_rows else leaf
+    if module.offset:  # in f32, as the model adds it
+        leaf = _converted(leaf, lambda weight: weight.float() + module.offset)
+    leaf = _picked(leaf, module.rows, -2 if len(leaf.shape) > 1 and not module.convert else 0)
+    if module.columns is not None:
+        if not leaf.shape or leaf.shape[-1] < module.columns.stop:
+            raise InputError(f"{leaf.name} is {leaf.describe()}, which has too few columns")
+        leaf = leaf.narrow(-1, module.columns)
+    return _converted(leaf, module.convert) if module.convert else leaf
+
+
+def _converted(
+    tensor: InferenceTensor, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> InferenceTensor:
+    dtype = tensor.dtype if isinstance(tensor, PrimitiveTensor) else torch.float32
+    try:
+        like = convert(torch.empty(tensor.shape, dtype=dtype, device="meta"))
+    except (RuntimeError, IndexError):
+        raise InputError(f"{tensor.name} is {tensor.describe()}, which does not fit") from None
+    plane = Plane(
+        tuple(like.shape), like.dtype, lambda: convert(tensor.dequantize(dtype)).contiguous()
+    )
+    return PrimitiveTensor(plane, name=tensor.name)
 
 
 def _picked(tensor: InferenceTensor, rows: Rows | None, axis: int) -> InferenceTensor:
     if rows is None:
         return tensor
-    if len(tensor.shape) < -axis or tensor.shape[axis] != rows.total:
+    if len(tensor.shape) < max(1, -axis) or tensor.shape[axis] != rows.total:
         raise InputError(f"{tensor.name} is {tensor.describe()}, but needs {rows.total} outputs")
     if (rows.picked.diff() == 1).all():
         return tensor.narrow(axis, range(int(rows.picked[0]), int(rows.picked[-1]) + 1))

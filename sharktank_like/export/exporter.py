@@ -41,9 +41,10 @@ from sharktank_like.types.tensors import Leaf
 def export_model(
     model: Model, origin: Origin, options: ExportOptions, target: Target, folder: Path
 ) -> bundle.Bundle:
-    decoder = model.decoder
+    model = as_exported(model, options)
+    decoder, pages = model.decoder, model.decoder.page_plan()
     max_seq_len = options.max_seq_len or decoder.context_length
-    _check_limits(decoder, max_seq_len, options.top_k)
+    _check_limits(decoder, options.top_k)
     notice_idle_quantizers(model.theta, decoder.nodes())
     activation_dtype, cache_dtype = _choose_types(model, target, options)
 
@@ -90,6 +91,7 @@ def export_model(
         scheme=model.scheme if is_quantized(model.theta) else "none",
         layer_formats=_layer_formats(model),
         cpu_features=tuple(sorted({f for m, _ in written for f in m.library.cpu_features})),
+        reaches={pool: reach for pool in pages.pools if (reach := pages.reach(pool))},
     )
     if model.tokenizer is not None:
         model.tokenizer.save(folder)
@@ -98,13 +100,19 @@ def export_model(
         for module, stage in written
     }
     write_json(folder / bundle.PROBES, probes, indent=None)
-    geometry = decoder.page_geometry(options.block_seq_stride)
+    attention = decoder.blocks[pages.owners(pages.pools[0])[0]].attention
     config = serving_config(
-        manifest, geometry.layer_count, geometry.kv_head_count, geometry.head_dim
+        manifest, len(decoder.blocks), attention.kv_head_count, attention.head_dim
     )
     write_json(folder / bundle.CONFIG, config)
     write_json(folder / bundle.MANIFEST, records.to_json(manifest))
     return bundle.Bundle(folder)
+
+
+def as_exported(model: Model, options: ExportOptions) -> Model:
+    decoder = model.decoder.for_context(options.max_seq_len)
+    window_cache = decoder.window_cache or options.window_cache
+    return replace(model, decoder=replace(decoder, window_cache=window_cache))
 
 
 def trace_stage(
@@ -124,8 +132,9 @@ def trace_stage(
         Device(
             scope=f"model{suffix}",
             archive=f"parameters{suffix}.irpa",
-            cache=plan.cache(rank),
-            page_elements=plan.geometry(rank).page_elements,
+            cache=plan.caches(rank)[0].piece,
+            page_elements=plan.caches(rank)[0].page_elements,
+            more_caches=tuple(plan.caches(rank)[1:]),
             seal=_seal(origin, plan, suffix),
             parameters=module.parameter_types(rank),
             scratch_bytes=module.scratch_bytes(rank),
@@ -187,11 +196,7 @@ def _choose_types(model: Model, target: Target, options: ExportOptions) -> tuple
     )
 
 
-def _check_limits(decoder: Decoder, max_seq_len: int, top_k: int | None) -> None:
-    if max_seq_len > decoder.context_length:
-        raise InputError(
-            f"--max-seq-len {max_seq_len} is past the model's context of {decoder.context_length}"
-        )
+def _check_limits(decoder: Decoder, top_k: int | None) -> None:
     if top_k is not None and top_k > decoder.vocabulary_size:
         raise InputError(
             f"--top-k {top_k} is more than the {decoder.vocabulary_size} tokens there are"

@@ -6,14 +6,23 @@ from typing import Any
 
 from sharktank_like import ops
 from sharktank_like.bundle.export_options import ExportOptions
-from sharktank_like.bundle.manifest import TOKENS_PER_CALL, CachePiece, Extent, Port, gpu_driver_of
+from sharktank_like.bundle.manifest import (
+    TOKENS_PER_CALL,
+    CachePiece,
+    DeviceCache,
+    Extent,
+    Port,
+    gpu_driver_of,
+)
+from sharktank_like.bundle.pools import CACHE, STATE, TABLES, Pool, dtype_of
 from sharktank_like.export.entries import EntryPoint
 from sharktank_like.export.functions import Body, Inputs
 from sharktank_like.export.module import ModuleBuilder, Tapped
+from sharktank_like.models.pools import PagePlan
 from sharktank_like.models.step import Step
 from sharktank_like.ops.emit.tracing import Buffer, Symbol
 from sharktank_like.ops.kernels.shared.channels import round_up
-from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
+from sharktank_like.ops.paging import Batch, Geometry
 from sharktank_like.sharding.ranks import Rank
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.theta import Theta
@@ -42,13 +51,30 @@ class StagePlan:
         """Inlined blocks run faster, but across devices, compiling them takes quadratic time."""
         return len(self.ranks) > 1 and len(self.ranks) * len(self.blocks) > MOST_INLINED_BLOCKS
 
-    def geometry(self, rank: int) -> PageGeometry:
-        whole = self.ranks[rank].decoder.page_geometry(self.options.block_seq_stride)
-        return replace(whole, layer_count=len(self.blocks))
+    def pages(self, rank: int = 0) -> PagePlan:
+        return self.ranks[rank].decoder.page_plan(self.blocks)
 
-    def cache(self, rank: int) -> CachePiece:
-        name = f"cache{rank}" if len(self.ranks) > 1 else "cache"
-        return CachePiece(name, Extent.of(self.blocks), Extent.of(self.ranks[rank].kv_heads))
+    def geometry(self, rank: int, pool: Pool) -> Geometry:
+        return self.pages(rank).geometry(pool, self.options.block_seq_stride)
+
+    def caches(self, rank: int) -> list[DeviceCache]:
+        caches = []
+        for pool in self.pages().pools:
+            owners = tuple(self.pages().owners(pool))
+            piece = CachePiece(
+                f"{pool}{rank}" if len(self.ranks) > 1 else pool,
+                Extent.of(self.blocks),
+                Extent.of(self.ranks[rank].kv_heads(owners[0])),
+                pool,
+                owners if len(owners) < len(self.blocks) else None,
+            )
+            caches.append(DeviceCache(piece, self.geometry(rank, pool).page_elements))
+        return caches
+
+    @property
+    def rereads_tokens(self) -> bool:
+        blocks = self.ranks[0].decoder.blocks
+        return any(blocks[index].layer_embedding for index in self.blocks)
 
 
 def add_entries(module: ModuleBuilder, plan: StagePlan, *, with_probes: bool) -> None:
@@ -100,7 +126,7 @@ class _EntryWriter:
             port.name: self.entry.argument(port, largest=pages if "B" in port.shape else tokens)
             for port in self._ports(size)
         }
-        self.caches = [self._cache_argument(rank) for rank in self.ranks]
+        self.caches = [self._cache_arguments(rank) for rank in self.ranks]
         self.first, *_ = arguments
         self.arguments = [arguments] + [
             {name: self.entry.transfer(x, rank) for name, x in arguments.items()}
@@ -110,13 +136,20 @@ class _EntryWriter:
     def write(self) -> None:
         plan = self.plan
         xs = [arguments[self.first] for arguments in self.arguments]
-        if plan.blocks.start == 0:
-            xs = self._call("embed", None, self._embed, self._inputs(xs))
+        embedded: list[Symbol] = []
+        if plan.blocks.start == 0 or plan.rereads_tokens:
+            tokens = [arguments["tokens"] for arguments in self.arguments]
+            embedded = self._call("embed", None, self._embed, self._inputs(tokens))
+        xs = xs if plan.blocks.start else embedded
         for index in plan.blocks:
-            xs = self._block(index, xs)
+            xs = self._block(index, xs, embedded)
         results = self._head(xs) if plan.has_head else {"hidden": self.entry.compact(xs[0]).buffer}
         if self.entry.is_probe:
-            caches = {plan.cache(rank).name: self.caches[rank].buffer for rank in self.ranks}
+            caches = {
+                cache.piece.name: self.caches[rank][cache.piece.pool].buffer
+                for rank in self.ranks
+                for cache in plan.caches(rank)
+            }
             self.module.add_probe(self.entry, results | caches, self.taps)
         else:
             self.module.add_entry(self.entry, results)
@@ -127,21 +160,31 @@ class _EntryWriter:
         hidden = Port("hidden", plan.activation_dtype, (*rows, plan.ranks[0].decoder.width))
         # sharktank's convention has these two the other way round in decode.
         order = ("seq_lens", "start_positions") if decode else ("start_positions", "seq_lens")
+        tokens = Port("tokens", "int64", rows)
         return [
-            hidden if plan.blocks.start else Port("tokens", "int64", rows),
+            hidden if plan.blocks.start else tokens,
             *(Port(name, "int64", (size,)) for name in order),
-            Port("page_ids", "int64", (size, "B")),
+            *(
+                Port(TABLES[p], "int64", (size, 1 if p == STATE else "B"))
+                for p in plan.pages().pools
+            ),
+            *([tokens] if plan.blocks.start and plan.rereads_tokens else []),
         ]
 
-    def _cache_argument(self, rank: int) -> Symbol:
-        shape = ("pages", self.plan.geometry(rank).page_elements)
-        port = Port(self.plan.cache(rank).name, self.plan.cache_dtype, shape)
-        return self.entry.argument(port, device=rank, in_place=True)
+    def _cache_arguments(self, rank: int) -> dict[Pool, Symbol]:
+        arguments = {}
+        for cache in self.plan.caches(rank):
+            pool = cache.piece.pool
+            shape = ("pages" if pool == CACHE else f"{pool}_pages", cache.page_elements)
+            port = Port(cache.piece.name, dtype_of(pool, self.plan.cache_dtype), shape)
+            arguments[pool] = self.entry.argument(port, device=rank, in_place=True)
+        return arguments
 
-    def _inputs(self, xs: Sequence[Symbol]) -> list[dict[str, Any]]:
+    def _inputs(self, xs: Sequence[Symbol], pool: Pool | None = None) -> list[dict[str, Any]]:
+        table = TABLES[pool or self.plan.pages().pools[0]]
         return [
-            {"x": x, **{name: arguments[name] for name in Batch._fields}}
-            for x, arguments in zip(xs, self.arguments, strict=True)
+            {"x": x, **Batch(own["start_positions"], own["seq_lens"], own[table])._asdict()}
+            for x, own in zip(xs, self.arguments, strict=True)
         ]
 
     def _embed(self, rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Any]:
@@ -149,18 +192,21 @@ class _EntryWriter:
         step = replace(step, batch=batch_from(given), first_token=own.first_token)
         return [own.decoder.embed(given["x"], theta, step, parse_dtype(self.plan.activation_dtype))]
 
-    def _block(self, index: int, xs: Sequence[Symbol]) -> list[Symbol]:
+    def _block(self, index: int, xs: Sequence[Symbol], embedded: Sequence[Symbol]) -> list[Symbol]:
         blocks = tuple(rank.decoder.blocks[index] for rank in self.plan.ranks)
+        pool, layer = self.plan.pages().pool_of(index), self.plan.pages().layer_of(index)
 
         def body(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Any]:
-            cache = LayerCache(given["cache"], self.plan.geometry(rank), given["layer"])
-            return [
-                blocks[rank](given["x"], theta, replace(step, batch=batch_from(given), cache=cache))
-            ]
+            cache = self.plan.geometry(rank, pool).layer_in(given["cache"], given["layer"])
+            origins = {name: given.get(name) for name in ("tokens", "embedded")}
+            step = replace(step, batch=batch_from(given), cache=cache, **origins)
+            return [blocks[rank](given["x"], theta, step)]
 
-        layer = self.entry.index(index - self.plan.blocks.start)
-        pairs = zip(self._inputs(xs), self.caches, strict=True)
-        inputs: list[Inputs] = [own | {"cache": cache, "layer": layer} for own, cache in pairs]
+        inputs, number = self._inputs(xs, pool), self.entry.index(layer)
+        for rank, own in enumerate(inputs):
+            own |= {"cache": self.caches[rank][pool], "layer": number}
+            if blocks[rank].layer_embedding:
+                own |= {"tokens": self.arguments[rank]["tokens"], "embedded": embedded[rank]}
         return self._call("block", blocks, body, inputs, f"blk.{index}")
 
     def _head(self, xs: Sequence[Symbol]) -> dict[str, Buffer]:

@@ -1,19 +1,19 @@
 """Calibrates a subgraph at a time: observe, rescale, round, propagate, write and free."""
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import torch
 
 from sharktank_like.bundle.scheme_catalog import CACHE_CODES
 from sharktank_like.models.decoder import Model
-from sharktank_like.models.step import Step
 from sharktank_like.quantization.fitting import NodeFitter
 from sharktank_like.quantization.folding import Rescaling, find_rescaling
 from sharktank_like.quantization.observing import Observer
 from sharktank_like.quantization.report import QuantizationReport
-from sharktank_like.quantization.selection import Plan
+from sharktank_like.quantization.selection import Plan, peers_of
 from sharktank_like.quantization.spilling import spill
-from sharktank_like.quantization.subgraphs import Subgraph, Tensors, subgraphs_of, whole_sequence
+from sharktank_like.quantization.subgraphs import Sample, Subgraph, Tensors, subgraphs_of
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.heap import return_freed_memory
 from sharktank_like.support.reporting import track
@@ -59,10 +59,13 @@ class _Calibrator:
         self._plan, self._report = plan, report
         self._cache_dtype = None if cache is None else parse_dtype(CACHE_CODES[cache])
         self._device = torch.device("cuda") if torch.cuda.is_available() else _HOST
-        self._floats = [_embed(model, tokens) for tokens in samples]
+        self._floats = [Sample.of(model, tokens) for tokens in samples]
         compensates = any(scheme.compensates for scheme in plan.values())
-        self._rounded = [x.clone() for x in self._floats] if compensates else None
+        self._rounded = copy.deepcopy(self._floats) if compensates else None
         """The streams of the quantized model, for the schemes that make up for its errors."""
+        self._written_with: dict[str, dict[str, Leaf]] = {}
+        owners = (block.attention.shares_kv_with for block in model.decoder.blocks)
+        self._shared = {f"blk.{owner}." for owner in owners}
 
     def advance(self, subgraph: Subgraph, leaves: dict[str, Leaf]) -> dict[str, Leaf]:
         """Returns the subgraph's leaves, quantized, and moves the streams past it."""
@@ -76,9 +79,8 @@ class _Calibrator:
         observer = self._observe(subgraph, plan, Theta(tensors))
 
         kept_cache = self._cache_dtype is None and "attn_v.q_cache" in leaves
-        rescaling = find_rescaling(
-            subgraph, plan, tensors, observer, ["attn_v"] if kept_cache else []
-        )
+        fixed = ["attn_v"] if kept_cache or subgraph.prefix in self._shared else []
+        rescaling = find_rescaling(subgraph, plan, tensors, observer, fixed)
         for node in rescaling.unfolded:
             self._report.fall_back(names[node], "premul_input, as its factors cannot be folded")
         changes = rescaling.changes(tensors)
@@ -86,7 +88,8 @@ class _Calibrator:
         new: dict[str, Leaf] = {name: PrimitiveTensor(x) for name, x in changes.items()}
         for shared in subgraph.inputs:
             for node in (reader for reader in shared.readers if reader in plan):
-                fitter = NodeFitter(names[node], plan[node], self._report)
+                peers = [tensors[f"{peer}.weight"] for peer in peers_of(node, shared.readers, plan)]
+                fitter = NodeFitter(names[node], plan[node], self._report, peers)
                 weight, factors = tensors[f"{node}.weight"], rescaling.of_inputs.get(node)
                 fitted = fitter.fit(weight, observer.inputs[shared.tap], factors)
                 new |= {f"{node}.{key}": leaf for key, leaf in fitted.items()}
@@ -95,14 +98,14 @@ class _Calibrator:
         if self._rounded is not None and subgraph.block is not None:
             del tensors, changes, new, observer
             theta = Theta(self._decoded(finished))
-            for x in self._rounded:
-                x.copy_(subgraph.run(x.to(self._device), theta)[0])
+            for sample in self._rounded:
+                sample.stream.copy_(subgraph.run(sample, theta, self._device)[0])
         return finished
 
     def _observe(self, subgraph: Subgraph, plan: Plan, theta: Theta) -> Observer:
         observer = Observer(subgraph, plan, self._device)
-        for number, x in enumerate(self._floats):
-            result, float_taps = subgraph.run(x.to(self._device), theta)
+        for number, sample in enumerate(self._floats):
+            result, float_taps = subgraph.run(sample, theta, self._device)
             if not result.square().sum().isfinite():
                 where = subgraph.prefix.rstrip(".") or "the head"
                 raise InputError(
@@ -111,9 +114,9 @@ class _Calibrator:
                 )
             taps = float_taps
             if self._rounded is not None:
-                taps = subgraph.run(self._rounded[number].to(self._device), theta)[1]
+                taps = subgraph.run(self._rounded[number], theta, self._device)[1]
             observer.add(taps, float_taps)
-            x.copy_(result)
+            sample.stream.copy_(result)
         return observer
 
     def _cache_quantizers(
@@ -122,9 +125,13 @@ class _Calibrator:
         dtype, quantizers = self._cache_dtype, dict[str, Leaf]()
         if dtype is None or subgraph.block is None:
             return quantizers
+        attention = subgraph.block.attention
+        if attention.shares_kv_with is not None:
+            return self._written_with[f"blk.{attention.shares_kv_with}."]
+        self._written_with[subgraph.prefix] = quantizers
         for node, amax in observer.cached_amax.items():
             rescaled = amax / rescaling.of_outputs.get(node, 1)
-            scale = scale_for(rescaled.view(-1, subgraph.block.attention.head_dim).amax(1), dtype)
+            scale = scale_for(rescaled.view(attention.kv_head_count, -1).amax(1), dtype)
             quantizers[f"{node}.q_cache"] = StaticScaledQuantizer(scale=scale, dtype=dtype)
         return quantizers
 
@@ -135,11 +142,6 @@ class _Calibrator:
             for name, leaf in leaves.items()
             if isinstance(leaf, InferenceTensor)
         }
-
-
-def _embed(model: Model, tokens: list[int]) -> torch.Tensor:
-    step = Step(whole_sequence(len(tokens), _HOST))
-    return model.decoder.embed(torch.tensor([tokens]), model.theta, step, torch.float32)
 
 
 def _node_of(leaf: str, subgraph: Subgraph) -> str | None:

@@ -34,7 +34,8 @@ class Rescaling:
         for node, factors in self.of_outputs.items():
             for name in (name for name in (f"{node}.weight", f"{node}.bias") if name in tensors):
                 tensor = changed.get(name, tensors[name])
-                changed[name] = tensor / (factors if tensor.dim() == 1 else factors[..., None])
+                is_vector = tensor.dim() == factors.dim()
+                changed[name] = tensor / (factors if is_vector else factors[..., None])
         return changed | {f"{n}.premul_input": 1 / self.of_inputs[n] for n in self.unfolded}
 
 

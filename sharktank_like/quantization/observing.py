@@ -4,13 +4,16 @@ from dataclasses import dataclass
 
 import torch
 
-from sharktank_like.models.forward import ROUTER
+from sharktank_like.models.forward import ROUTER, SCORES
 from sharktank_like.models.nodes import ExpertsNode, LinearNode, SharedInput
 from sharktank_like.quantization.selection import Plan
 from sharktank_like.quantization.statistics import Statistics
 from sharktank_like.quantization.subgraphs import Subgraph, Tensors
 
-_ON_THE_WAY_TO_THE_CACHE = {"attn_k": ("attn_k", "attn_k_norm", "rotary_k"), "attn_v": ("attn_v",)}
+_ON_THE_WAY_TO_THE_CACHE = {
+    "attn_k": ("attn_k", "attn_k_norm", "rotary_k"),
+    "attn_v": ("attn_v", "attn_v_norm"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Observer:
 
     def _experts(self, taps: Tensors) -> torch.Tensor:
         assert self._subgraph.moe is not None
-        return self._subgraph.moe.route(taps[ROUTER])[1].flatten()
+        return self._subgraph.moe.route(taps[ROUTER], taps.get(SCORES))[1].flatten()
 
 
 def _unobserved(

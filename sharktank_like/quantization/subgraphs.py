@@ -2,18 +2,36 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.layers import Block, MoE
+from sharktank_like.models.decoder import Decoder, Model
+from sharktank_like.models.layers import BLOCK_INPUT, Block, MoE
 from sharktank_like.models.nodes import Node, SharedInput
 from sharktank_like.models.step import Step, Tap
-from sharktank_like.ops.paging import Batch, LayerCache
+from sharktank_like.ops.paging import Batch
 from sharktank_like.types.theta import Theta
 
 Tensors = dict[str, torch.Tensor]
+
+
+@dataclass
+class Sample:
+    """On its way through the model, on the host."""
+
+    tokens: torch.Tensor
+    stream: torch.Tensor
+    embedded: torch.Tensor | None
+    caches: dict[int, torch.Tensor] = field(default_factory=dict)
+    """Of the blocks whose keys and values later ones read."""
+
+    @classmethod
+    def of(cls, model: Model, ids: list[int]) -> "Sample":
+        tokens, step = torch.tensor([ids]), Step(whole_sequence(len(ids), torch.device("cpu")))
+        x = model.decoder.embed(tokens, model.theta, step, torch.float32)
+        is_reread = any(block.layer_embedding for block in model.decoder.blocks)
+        return cls(tokens, x, x.clone() if is_reread else None)
 
 
 @dataclass(frozen=True)
@@ -23,13 +41,15 @@ class Subgraph:
     prefix: str
     nodes: Mapping[str, Node]
     inputs: list[SharedInput]
-    forward: Callable[[torch.Tensor, Theta, Tap], torch.Tensor]
+    forward: Callable[[torch.Tensor, Theta, Tap, Sample], torch.Tensor]
     block: Block | None = None
 
-    def run(self, x: torch.Tensor, theta: Theta) -> tuple[torch.Tensor, Tensors]:
+    def run(
+        self, sample: Sample, theta: Theta, device: torch.device
+    ) -> tuple[torch.Tensor, Tensors]:
         """The result for one sample, and its intermediate results in order, by tap."""
         taps: Tensors = {}
-        return self.forward(x, theta, taps.setdefault), taps
+        return self.forward(sample.stream.to(device), theta, taps.setdefault, sample), taps
 
     @property
     def moe(self) -> MoE | None:
@@ -47,12 +67,12 @@ class Subgraph:
 
 
 def subgraphs_of(decoder: Decoder) -> list[Subgraph]:
-    def final_norm(x: torch.Tensor, theta: Theta, tap: Tap) -> torch.Tensor:
+    def final_norm(x: torch.Tensor, theta: Theta, tap: Tap, sample: Sample) -> torch.Tensor:
         return decoder.norm(x, theta, Step(tap=tap), "output_norm")
 
     subgraphs = []
     for index, block in enumerate(decoder.blocks):
-        nodes, forward = block.nodes(decoder.width), functools.partial(_run_block, block)
+        nodes, forward = block.nodes(decoder.width), functools.partial(_run_block, decoder, index)
         subgraphs.append(Subgraph(f"blk.{index}.", nodes, block.inputs(), forward, block))
     head = {name: decoder.nodes()[name] for name in ("output_norm", "output")}
     normed = SharedInput("output_norm", ("output",), "output_norm")
@@ -65,7 +85,16 @@ def whole_sequence(length: int, device: torch.device) -> Batch:
     return Batch(zero, zero + length, zero[None])
 
 
-def _run_block(block: Block, x: torch.Tensor, theta: Theta, tap: Tap) -> torch.Tensor:
+def _run_block(
+    decoder: Decoder, index: int, x: torch.Tensor, theta: Theta, tap: Tap, sample: Sample
+) -> torch.Tensor:
+    block, owner = decoder.blocks[index], decoder.page_plan().owner_of(index)
     geometry = block.page_geometry(1, x.shape[1])
-    cache = LayerCache(x.new_empty(1, geometry.page_elements), geometry, 0)
-    return block(x, theta, Step(whole_sequence(x.shape[1], x.device), cache, tap))
+    pages = x.new_empty(1, geometry.page_elements) if owner == index else sample.caches[owner]
+    batch, cache = whole_sequence(x.shape[1], x.device), geometry.layer_in(pages.to(x.device), 0)
+    embedded = None if sample.embedded is None else sample.embedded.to(x.device)
+    step = Step(batch, cache, tap, tokens=sample.tokens.to(x.device), embedded=embedded)
+    result = block(tap(BLOCK_INPUT, x), theta, step)
+    if any(other.attention.shares_kv_with == index for other in decoder.blocks):
+        sample.caches[index] = pages.cpu()
+    return result

@@ -1,21 +1,24 @@
 """The arguments of one call of a model, and what an engine that takes them looks like."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sharktank_like.bundle.manifest import TOKENS_PER_CALL
+from sharktank_like.bundle.pools import CACHE, STATE, TABLES, Pool
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.tokenizer import Tokenizer
 
 Kind = Literal["prefill", "decode", "score"]
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
+PageCounts = int | Mapping[Pool, int]
+"""For every pool alike, or for each."""
 
 PADDING_PAGE = 0
 
@@ -26,6 +29,12 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]
+    other_pages: Mapping[Pool, Sequence[int]] = {}
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], start: int, pages: Mapping[Pool, Sequence[int]]) -> "Span":
+        others = {pool: list(own) for pool, own in pages.items() if pool != CACHE}
+        return cls(tokens, start, list(pages.get(CACHE, ())), others)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Call:
     start_positions: Integers
     seq_lens: Integers
     page_ids: Integers
+    other_tables: Mapping[Pool, Integers] = field(default_factory=dict)
 
     @classmethod
     def of(cls, kind: Kind, spans: Sequence[Span], batch_size: int, stride: int) -> "Call":
@@ -44,12 +54,26 @@ class Call:
         page_count = pages_for(max(span.start for span in spans) + length, stride)
         tokens = np.zeros((batch_size, length), np.int64)
         starts, lengths = np.zeros((2, batch_size), np.int64)
-        page_ids = np.full((batch_size, page_count), PADDING_PAGE, np.int64)
+        tables = {
+            pool: np.full((batch_size, 1 if pool == STATE else page_count), PADDING_PAGE, np.int64)
+            for pool in (CACHE, *spans[0].other_pages)
+        }
         for row, span in enumerate(spans):
-            pages = span.pages[:page_count]
-            tokens[row, : len(span.tokens)], page_ids[row, : len(pages)] = span.tokens, pages
+            tokens[row, : len(span.tokens)] = span.tokens
+            for pool, pages in ((CACHE, span.pages), *span.other_pages.items()):
+                tables[pool][row, : len(pages)] = pages[:page_count]
             starts[row], lengths[row] = span.start, span.start + len(span.tokens)
-        return cls(kind, tokens, starts, lengths, page_ids)
+        return cls(kind, tokens, starts, lengths, tables.pop(CACHE), tables)
+
+    @property
+    def tables(self) -> dict[Pool, Integers]:
+        return {CACHE: self.page_ids, **self.other_tables}
+
+    @property
+    def arguments(self) -> dict[str, Integers]:
+        """By the names of an entry's ports."""
+        rows = {"start_positions": self.start_positions, "seq_lens": self.seq_lens}
+        return {"tokens": self.tokens, **rows, **{TABLES[p]: t for p, t in self.tables.items()}}
 
     @property
     def entry(self) -> str:
@@ -76,6 +100,8 @@ class Limits:
     top_k: int | None = None
     tokens_per_prefill: int = TOKENS_PER_CALL
     """Bounds the memory for activations, however long a prompt is."""
+    pools: Mapping[Pool, int | None] = field(default_factory=lambda: {CACHE: None})
+    """Each with the most keys that a query sees in it, if there is a limit."""
 
     def batch_size(self, kind: Kind, rows: int) -> int:
         """The smallest that holds `rows`, or else the largest."""
@@ -109,10 +135,10 @@ class Engine(ABC):
     generation_config: dict[str, Any]
 
     @abstractmethod
-    def new_cache(self, page_count: int) -> Any: ...
+    def new_cache(self, page_counts: PageCounts) -> Any: ...
 
     @abstractmethod
-    def grow_cache(self, cache: Any, page_count: int) -> Any:
+    def grow_cache(self, cache: Any, page_counts: PageCounts) -> Any:
         """A larger cache that starts with the pages of `cache`, which is not to be used again."""
 
     @abstractmethod
@@ -133,6 +159,10 @@ class Engine(ABC):
     def agree_on(self, token: int) -> int:
         """Where several processes run one model, makes them all go on with the same token."""
         return token
+
+
+def count_in(pool: Pool, counts: PageCounts) -> int:
+    return counts if isinstance(counts, int) else counts[pool]
 
 
 def pages_for(tokens: int, stride: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.bundle.manifest import Manifest, Stage
-from sharktank_like.runtime.calls import Call, Engine, Kind, Limits, Scores
+from sharktank_like.runtime.calls import Call, Engine, Kind, Limits, PageCounts, Scores
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.drivers import Devices, require_own_driver
 from sharktank_like.runtime.gate import native_code
@@ -65,6 +65,7 @@ def limits_of(manifest: Manifest) -> Limits:
         {kind: manifest.batch_sizes(kind) for kind in _KINDS},
         manifest.options.top_k,
         Limits.tokens_per_prefill if manifest.gpu_driver else _CPU_TOKENS_PER_PREFILL,
+        manifest.pools,
     )
 
 
@@ -109,12 +110,12 @@ class CompiledEngine(Engine):
     def sessions(self) -> list[Session]:
         return self._sessions.get()
 
-    def new_cache(self, page_count: int) -> list[list[Any]]:
-        return [session.new_caches(page_count) for session in self.sessions]
+    def new_cache(self, page_counts: PageCounts) -> list[list[Any]]:
+        return [session.new_caches(page_counts) for session in self.sessions]
 
-    def grow_cache(self, cache: list[list[Any]], page_count: int) -> list[list[Any]]:
+    def grow_cache(self, cache: list[list[Any]], page_counts: PageCounts) -> list[list[Any]]:
         pairs = zip(self.sessions, cache, strict=True)
-        return [session.grow_caches(caches, page_count) for session, caches in pairs]
+        return [session.grow_caches(caches, page_counts) for session, caches in pairs]
 
     def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
         results: list[Any] = [call.tokens]

@@ -2,13 +2,12 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from sharktank_like.bundle.manifest import TOKENS_PER_CALL
-from sharktank_like.runtime.calls import Call, Engine, Floats, Kind, Scores, Span, allocate_pages
-from sharktank_like.runtime.pages import GrowingCache
+from sharktank_like.runtime.calls import Call, Engine, Floats, Kind, Scores, Span
+from sharktank_like.runtime.pages import GrowingCache, Pages
 from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.support.reporting import notice
 
@@ -18,13 +17,14 @@ def score(engine: Engine, tokens: Sequence[int]) -> Floats:
     limits = engine.limits
     with engine.checking():
         tokens = limits.check_prompt(tokens)
-    (pages,), page_count = allocate_pages([len(tokens)], limits.stride)
     with engine.serving(("score", tokens)) as engine:
-        cache, parts = engine.new_cache(page_count), []
+        cache, parts = GrowingCache(engine, [len(tokens)], [len(tokens)], TOKENS_PER_CALL), []
+        pages: Pages = {}
         for start in range(0, len(tokens), TOKENS_PER_CALL):
-            span = Span(tokens[start : start + TOKENS_PER_CALL], start, pages)
-            call = Call.of("score", [span], limits.batch_size("score", 1), limits.stride)
-            parts.append(engine.run(call, cache).logits[0, : len(span.tokens)])
+            new, size = tokens[start : start + TOKENS_PER_CALL], limits.batch_size("score", 1)
+            cache.prepare(pages, start, start + len(new))
+            call = Call.of("score", [Span.of(new, start, pages)], size, limits.stride)
+            parts.append(engine.run(call, cache.storage).logits[0, : len(new)])
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
@@ -34,7 +34,7 @@ class _Request:
     tokens: list[int]
     final_length: int
     generator: np.random.Generator
-    pages: list[int] = field(default_factory=list)
+    pages: Pages = field(default_factory=dict)
     cached: int = 0
     """How many of the tokens the engine has seen."""
 
@@ -80,9 +80,7 @@ class Generation:
                     cache, unread = self._empty_cache(active), list(active)
                 kind: Kind = "prefill" if unread else "decode"
                 batch = (unread or active)[: limits.batch_size(kind, len(unread or active))]
-                for request in batch:
-                    cache.extend(request.pages, len(request.tokens))
-                scores = self._feed(kind, batch, cache.storage)
+                scores = self._feed(kind, batch, cache)
                 for row, request in enumerate(batch):
                     if request.cached < len(request.tokens):
                         continue
@@ -97,18 +95,20 @@ class Generation:
 
     def _empty_cache(self, requests: Sequence[_Request]) -> GrowingCache:
         for request in requests:
-            request.pages, request.cached = [], 0
+            request.pages, request.cached = {}, 0
         lengths = [len(request.tokens) for request in requests]
-        return GrowingCache(self.engine, lengths, [request.final_length for request in requests])
+        finals = [request.final_length for request in requests]
+        return GrowingCache(self.engine, lengths, finals, self.engine.limits.tokens_per_prefill)
 
-    def _feed(self, kind: Kind, batch: Sequence[_Request], cache: Any) -> Scores:
+    def _feed(self, kind: Kind, batch: Sequence[_Request], cache: GrowingCache) -> Scores:
         limits, spans = self.engine.limits, []
         for request in batch:
             new = request.tokens[request.cached : request.cached + limits.tokens_per_prefill]
-            spans.append(Span(new, request.cached, request.pages))
+            cache.prepare(request.pages, request.cached, request.cached + len(new))
+            spans.append(Span.of(new, request.cached, request.pages))
             request.cached += len(new)
         call = Call.of(kind, spans, limits.batch_size(kind, len(spans)), limits.stride)
-        return self.engine.run(call, cache, best_only=self.sampling.takes_the_best)
+        return self.engine.run(call, cache.storage, best_only=self.sampling.takes_the_best)
 
     def _pick(self, scores: Scores, row: int, request: _Request) -> int:
         token_ids = None if scores.token_ids is None else scores.token_ids[row, 0]

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from sharktank_like.bundle.folder import Bundle, is_bundle
+from sharktank_like.bundle.folder import Bundle, is_bundle, refuse_lora
 from sharktank_like.runtime.calls import Engine
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.generation import Generation, score
 from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.support import launcher
-from sharktank_like.support.arguments import check_fields, take_options, wrong_type
+from sharktank_like.support.arguments import Lora, check_fields, take_options, wrong_type
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
-from sharktank_like.support.flags import float_type_name, type_name
+from sharktank_like.support.flags import float_type_name, require_positive, type_name
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import Tokenizer
 
@@ -59,13 +59,17 @@ class LLM:
         self,
         source: "PathLike | Dataset",
         *,
+        lora: Lora = None,
         device: str | None = None,
         threads: int | None = None,
         activation_dtype: "str | torch.dtype | None" = None,
         kv_cache_dtype: "str | torch.dtype | None" = None,
+        max_seq_len: int | None = None,
     ) -> None:
         placement = Placement(device, threads)
-        self._engine = open_engine(source, placement, activation_dtype, kv_cache_dtype)
+        self._engine = open_engine(
+            source, placement, activation_dtype, kv_cache_dtype, max_seq_len, lora
+        )
         self._unmentioned = dict(self._engine.generation_config)
 
     def generate(
@@ -156,6 +160,8 @@ def open_engine(
     placement: Placement,
     activation_dtype: object = None,
     kv_cache_dtype: object = None,
+    max_seq_len: int | None = None,
+    lora: Lora = None,
 ) -> Engine:
     activation_dtype, kv_cache_dtype = (
         None if dtype is None else type_name(dtype) for dtype in (activation_dtype, kv_cache_dtype)
@@ -163,13 +169,19 @@ def open_engine(
     if isinstance(source, str | os.PathLike) and is_bundle(source):
         if activation_dtype or kv_cache_dtype:
             raise InputError("a bundle's dtypes were fixed when it was exported")
+        if max_seq_len is not None:
+            raise InputError("a bundle's max_seq_len was fixed when it was exported")
+        refuse_lora(source, lora)
         return open_bundle(Bundle(source), placement)
 
+    from sharktank_like.checkpoints.sources import load
     from sharktank_like.runtime.eager import EagerEngine
 
     activations = float_type_name("activation_dtype", activation_dtype or "float32")
     cache = str(kv_cache_dtype) if kv_cache_dtype else None
-    return EagerEngine(source, placement, activations, cache)
+    if max_seq_len is not None:
+        require_positive("max_seq_len", max_seq_len)
+    return EagerEngine(load(source, lora=lora), placement, activations, cache, max_seq_len)
 
 
 def open_bundle(bundle: Bundle, placement: Placement) -> Engine:

@@ -9,8 +9,9 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from sharktank_like.bundle.manifest import Port, Stage
-from sharktank_like.runtime.calls import Call
+from sharktank_like.bundle.manifest import DeviceCache, Port, Stage
+from sharktank_like.bundle.pools import dtype_of
+from sharktank_like.runtime.calls import Call, PageCounts, count_in
 from sharktank_like.runtime.drivers import CPU_DRIVERS, Devices, open_devices
 from sharktank_like.runtime.forks import never_free_in_children
 from sharktank_like.runtime.gate import native_code
@@ -71,27 +72,31 @@ class Session:
     def __init__(self, stage: Stage, program: Program, cache_dtype: str) -> None:
         self.stage, self.program, self._cache_dtype = stage, program, cache_dtype
 
-    def new_caches(self, page_count: int) -> list[Any]:
-        """One per device, left as they are found: slots are written before they are read."""
-        element_type, carrier = TYPES[self._cache_dtype]
-        caches = _Caches()
-        never_free_in_children(caches)
-        with self.program.in_use("allocate the cache of"):
-            for record, own in zip(self.stage.devices, self.program.transfers, strict=True):
-                shape = [page_count, record.page_elements]
-                size = page_count * record.page_elements * np.dtype(carrier).itemsize
-                with memory_for(describe_cache(size)):
-                    caches.append(rt.HalBufferView(own.allocate_lasting(size), shape, element_type))
-        return caches
+    def new_caches(self, page_counts: PageCounts) -> list[Any]:
+        """One per device and pool, left as they are found: slots are written before being read."""
+        return self.grow_caches([None] * len(self.stage.caches), page_counts)
 
-    def grow_caches(self, caches: Sequence[Any], page_count: int) -> list[Any]:
-        grown = self.new_caches(page_count)
-        with self.program.in_use("copy the cache of"):
-            for old, new, own in zip(caches, grown, self.program.transfers, strict=True):
-                if self.program.is_on_cpu:
-                    require_host_memory(describe_cache(new.byte_length), old.byte_length)
-                own.copy_on_device(old, new)
+    def grow_caches(self, caches: Sequence[Any], page_counts: PageCounts) -> list[Any]:
+        grown = _Caches()
+        never_free_in_children(grown)
+        with self.program.in_use("allocate the cache of"):
+            for old, (rank, record) in zip(caches, self.stage.caches, strict=True):
+                count = count_in(record.piece.pool, page_counts)
+                is_enough = old is not None and old.shape[0] == count
+                grown.append(old if is_enough else self._allocate(rank, record, count, old))
         return grown
+
+    def _allocate(self, rank: int, record: DeviceCache, page_count: int, old: Any) -> Any:
+        element_type, carrier = TYPES[dtype_of(record.piece.pool, self._cache_dtype)]
+        own, shape = self.program.transfers[rank], [page_count, record.page_elements]
+        size = page_count * record.page_elements * np.dtype(carrier).itemsize
+        with memory_for(describe_cache(size)):
+            new = rt.HalBufferView(own.allocate_lasting(size), shape, element_type)
+        if old is not None:
+            if self.program.is_on_cpu:
+                require_host_memory(describe_cache(size), old.byte_length)
+            own.copy_on_device(old, new)
+        return new
 
     def run(
         self, call: Call, first: Array, caches: Sequence[Any], *, best_only: bool = False
@@ -103,7 +108,8 @@ class Session:
         entries, program, transfers = self.stage.entries, self.program, self.program.transfers[0]
         ports = entries[call.entry].arguments[: -len(caches)]
         last = final_entry(self.stage, call, best_only)
-        arrays = [first, *(getattr(call, port.name) for port in ports[1:])]
+        given = call.arguments
+        arrays = [first, *(given[port.name] for port in ports[1:])]
         with program.in_use(), memory_for("the model's activations"):
             views = program.invoke(call.entry, [*transfers.upload(arrays, _dtypes(ports)), *caches])
             if last != call.entry:

@@ -8,15 +8,20 @@ import functools
 import json
 import types
 import typing
-from dataclasses import fields, is_dataclass
+from dataclasses import field, fields, is_dataclass
 from typing import Any, Literal, TypeVar
 
 from sharktank_like.support.errors import InputError
 
 T = TypeVar("T")
 
-_CLASS = "class"
+_CLASS, _ADDED = "class", "added"
 _field_types = functools.cache(typing.get_type_hints)
+
+
+def added(default: T) -> T:
+    """A field that is stored only when it is in use, so that older records keep their hash."""
+    return field(default=default, metadata={_ADDED: True})
 
 
 def to_json(record: Any) -> dict[str, Any]:
@@ -31,7 +36,8 @@ def is_extended(record: Any) -> bool:
 
 def _as_object(record: Any) -> dict[str, Any]:
     named = {_CLASS: type(record).__name__} if is_extended(record) else {}
-    return named | {field.name: getattr(record, field.name) for field in fields(record)}
+    values = ((each, getattr(record, each.name)) for each in fields(record))
+    return named | {f.name: v for f, v in values if _ADDED not in f.metadata or v != f.default}
 
 
 def from_json(kind: type[T], value: object, where: str) -> T:
@@ -72,11 +78,11 @@ def _convert_fields(kind: Any, value: dict[str, Any], where: str) -> Any:
     if _CLASS in value:
         value = dict(value)
         kind = _subclass(kind, value.pop(_CLASS), where)
-    known = {field.name: field for field in fields(kind)}
+    known = {each.name: each for each in fields(kind)}
     if unknown := sorted(value.keys() - known.keys()):
         raise InputError(f"{where} has an unknown field {unknown[0]!r}")
-    for name, field in known.items():
-        if name not in value and field.default is field.default_factory:  # both are MISSING
+    for name, each in known.items():
+        if name not in value and each.default is each.default_factory:  # both are MISSING
             raise InputError(f"{where} lacks the field {name!r}")
     hints = _field_types(kind)
     return kind(**{name: _convert(hints[name], v, f"{where}.{name}") for name, v in value.items()})

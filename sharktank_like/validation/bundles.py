@@ -9,8 +9,11 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.bundle import folder as files
+from sharktank_like.bundle.manifest import DeviceCache, Manifest
+from sharktank_like.bundle.pools import CACHE
+from sharktank_like.export.exporter import as_exported
 from sharktank_like.export.input_rounding import with_rounded_inputs
-from sharktank_like.models.decoder import Model
+from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.runtime.compiled import limits_of
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.eager import batch_of
@@ -39,6 +42,8 @@ def validate_and_record(
     """Also returns what lets the bundle check itself elsewhere."""
     bundle.require_compiled()
     _require_same_shape(bundle, reference)
+    if reference.decoder.context_length >= (bundle.manifest.options.max_seq_len or 0):
+        reference = as_exported(reference, bundle.manifest.options)
     manifest = bundle.manifest
     reference = replace(
         reference, theta=with_rounded_inputs(reference.theta, manifest.rounded_inputs)
@@ -68,36 +73,38 @@ def validate_and_record(
         str(report),
         manifest.compilation.digests,
         archive_digests(bundle),
-        scenario.page_count,
+        scenario.page_counts.get(CACHE, 1),
         end_to_end.recorded_calls(),
         end_to_end.limits_elsewhere(),
+        {pool: count for pool, count in scenario.page_counts.items() if pool != CACHE},
     )
 
 
 def _require_same_shape(bundle: files.Bundle, reference: Model) -> None:
     manifest, decoder = bundle.manifest, reference.decoder
-    ours, last = decoder.page_geometry(manifest.options.block_seq_stride), manifest.devices[-1]
-    theirs = (
-        manifest.vocabulary_size,
-        last.cache.blocks.span.stop,
-        last.cache.kv_heads.span.stop,
-        last.page_elements // (2 * last.cache.blocks.count * last.cache.kv_heads.count),
-    )
-    if (
-        decoder.vocabulary_size,
-        ours.layer_count,
-        ours.kv_head_count,
-        ours.head_elements,
-    ) != theirs:
+    sizes = decoder.vocabulary_size, len(decoder.blocks)
+    fits = sizes == (manifest.vocabulary_size, manifest.devices[-1].cache.blocks.span.stop)
+    if not fits or not all(_holds(cache, decoder, manifest) for cache in _last_ranks(manifest)):
         raise InputError("the reference is another model: its vocabulary, blocks or heads differ")
     caches = manifest.kv_cache_dtype, reference.cache_dtype(None, default="float16")
     if len({name in FLOAT_TYPES for name in caches}) > 1:
         raise InputError("the reference's cache is not quantized as the bundle's is")
 
 
+def _last_ranks(manifest: Manifest) -> list[DeviceCache]:
+    return [cache for stage in manifest.stages for cache in stage.devices[-1].caches]
+
+
+def _holds(cache: DeviceCache, decoder: Decoder, manifest: Manifest) -> bool:
+    heads, layers = cache.piece.kv_heads, cache.piece.layers
+    ours = decoder.blocks[layers[0]].page_geometry(1, manifest.options.block_seq_stride)
+    elements = len(layers) * heads.count * sum(ours.part_sizes)
+    return (ours.kv_head_count, elements) == (heads.span.stop, cache.page_elements)
+
+
 def _compare_with_probe(outcome: Outcome, comparison: LocalComparison) -> None:
     """Carries the local checks over from the probe to the entry that ships."""
-    logits = outcome.probe.tap("output")
+    logits = outcome.probe.logits()
     for name, results in (
         ("as probed", outcome.shipped),
         ("with its own cache", outcome.in_process),

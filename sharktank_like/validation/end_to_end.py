@@ -21,7 +21,7 @@ class EndToEnd:
     def checks(self) -> list[Check]:
         # An entry that returns only its top logits was compared with its probe, which has all.
         compiled = self._by_entry(
-            [o.shipped[0] if len(o.shipped) == 1 else o.probe.tap("output") for o in self._outcomes]
+            [o.shipped[0] if len(o.shipped) == 1 else o.probe.logits() for o in self._outcomes]
         )
         checks = []
         for entry, limit in self._limits(self._eager.unrounded).items():

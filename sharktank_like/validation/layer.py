@@ -18,7 +18,7 @@ from sharktank_like.export.targets import choose_target, resolve_target
 from sharktank_like.models.cache import cache_code_type
 from sharktank_like.models.nodes import checked, notice_idle_quantizers
 from sharktank_like.models.step import Step
-from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
+from sharktank_like.ops.paging import Batch, Geometry, PageGeometry
 from sharktank_like.runtime.calls import allocate_pages
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.session import Program, load_archive
@@ -101,7 +101,7 @@ def run_layer(
     layer: Layer,
     theta: Theta,
     arguments: dict[str, torch.Tensor],
-    geometry: PageGeometry | None,
+    geometry: Geometry | None,
     folder: Path,
     scratch: Path,
     target: str = "cpu",
@@ -119,7 +119,7 @@ def _run(
     layer: Layer,
     theta: Theta,
     arguments: dict[str, torch.Tensor],
-    geometry: PageGeometry | None,
+    geometry: Geometry | None,
     folder: Path,
     scratch: Path,
     target: str,
@@ -169,18 +169,21 @@ def _run(
 
 
 def _empty_sequences(
-    x: torch.Tensor, geometry: PageGeometry, cache_dtype: torch.dtype
+    x: torch.Tensor, geometry: Geometry, cache_dtype: torch.dtype
 ) -> dict[str, torch.Tensor]:
     if x.dim() != 3:
         raise InputError(f"attention takes [sequences, tokens, width], not {list(x.shape)}")
     count, length, _ = x.shape
-    pages, page_count = allocate_pages([length] * count, geometry.stride)
+    if isinstance(geometry, PageGeometry):
+        pages, page_count = allocate_pages([length] * count, geometry.stride)
+    else:
+        (pages, page_count), cache_dtype = allocate_pages([1] * count, 1), torch.float32
     batch = Batch(torch.full([count], 0), torch.full([count], length), torch.tensor(pages))
     cache = unwritten_cache((page_count, geometry.page_elements), cache_dtype)
     return {**batch._asdict(), "cache": cache}
 
 
-def _step(arguments: dict[str, Any], geometry: PageGeometry | None) -> Step:
+def _step(arguments: dict[str, Any], geometry: Geometry | None) -> Step:
     if geometry is None:
         return Step()
-    return Step(batch_from(arguments), LayerCache(arguments["cache"], geometry, 0))
+    return Step(batch_from(arguments), geometry.layer_in(arguments["cache"], 0))

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from sharktank_like.models.forward import ROUTER
+from sharktank_like.models.forward import ROUTER, SCORES
 from sharktank_like.models.step import Tap
-from sharktank_like.ops.paging import Batch, LayerCache
+from sharktank_like.ops.paging import Batch, LayerCache, LayerState
 from sharktank_like.runtime.calls import PADDING_PAGE
 from sharktank_like.support.errors import InputError
 from sharktank_like.validation.observation import Observation
@@ -48,7 +48,7 @@ class LocalComparison:
         """Hands eager only the routers' scores, where a near tie would pick another expert."""
 
         def follow(name: str, eager: torch.Tensor) -> torch.Tensor:
-            is_shared = name == ROUTER and self.observation.pieces(prefix + name)
+            is_shared = name in (ROUTER, SCORES) and self.observation.pieces(prefix + name)
             return self.observation.tap(prefix + name) if is_shared else eager
 
         return follow
@@ -59,12 +59,13 @@ class LocalComparison:
         tolerance = max(tolerance_for(eager.dtype), tolerance_for(self.operand_dtype))
         self.findings.add(Check(stage, name, self.entry, error, tolerance))
 
-    def check_cache(self, stage: str, block: int, eager: LayerCache) -> None:
+    def check_cache(self, stage: str, block: int, eager: LayerCache | LayerState) -> None:
         """`eager` is a cache of that one block."""
-        expected = eager.pages.unflatten(1, (2, eager.geometry.kv_head_count, -1))
-        used, tolerance = slice(PADDING_PAGE + 1, None), tolerance_for(expected.dtype)
+        parts = eager.geometry.parts(eager.pages, 0)
+        used, tolerance = slice(PADDING_PAGE + 1, None), tolerance_for(eager.pages.dtype)
         for heads, compiled in self.observation.caches(block):
-            if (compiled.dtype, expected.dtype) == (torch.float8_e4m3fnuz, torch.float8_e4m3fn):
+            own = [part.narrow(1, heads.start, heads.count).flatten(1).float() for part in parts]
+            if (compiled.dtype, eager.pages.dtype) == (torch.float8_e4m3fnuz, torch.float8_e4m3fn):
                 compiled = compiled.float() * 2
-            error = cache_error(compiled[used], expected[used].narrow(2, heads.start, heads.count))
+            error = cache_error(compiled[used], torch.cat(own, 1)[used])
             self.findings.add(Check(stage, "cache", self.entry, error, tolerance))

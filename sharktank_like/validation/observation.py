@@ -29,15 +29,15 @@ class Observation:
         parts = [pieces[position] for position in sorted(pieces)]
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0].clone()
 
+    def logits(self) -> torch.Tensor:
+        return self.tap("logits" if "logits" in self._pieces else "output")
+
     def caches(self, block: int) -> Iterator[tuple[Extent, torch.Tensor]]:
-        """Each rank's KV heads, and its cache of this block as [pages, 2, heads, the rest]."""
+        """Each rank's KV heads, and this block's part of its pages."""
         for piece, plane in self._caches:
-            if block in piece.blocks.span:
-                sizes = (piece.blocks.count, 2, piece.kv_heads.count, -1)
-                yield (
-                    piece.kv_heads,
-                    plane.load().unflatten(1, sizes)[:, block - piece.blocks.start],
-                )
+            if block in piece.layers:
+                layers = plane.load().unflatten(1, (len(piece.layers), -1))
+                yield piece.kv_heads, layers[:, piece.layers.index(block)]
 
 
 def _part(planes: Sequence[Plane], piece: TapPiece) -> Plane:

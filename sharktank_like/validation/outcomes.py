@@ -7,10 +7,10 @@ import torch
 
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.bundle.manifest import Probe, Stage
+from sharktank_like.bundle.pools import dtype_of
 from sharktank_like.runtime.calls import Call
 from sharktank_like.runtime.compiled import CompiledEngine
 from sharktank_like.runtime.devices import Placement
-from sharktank_like.runtime.eager import batch_of
 from sharktank_like.runtime.session import final_entry
 from sharktank_like.support.reporting import track
 from sharktank_like.types.dtypes import parse_dtype
@@ -49,10 +49,11 @@ class _StageRun:
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """From the first argument of the probe and of the shipped entry, to their results."""
         signature, probe = self.stage.entries[call.entry], self.probes[f"probe_{call.entry}"]
-        first, rest = signature.arguments[0].name, batch_of(call)._asdict() | self.caches
-        observed = self.runner.run(f"probe_{call.entry}", probe.signature, {first: probed, **rest})
-        results = self.runner.run(call.entry, signature, {first: shipped, **rest})
-        observation.add(probe, observed, [device.cache for device in self.stage.devices])
+        first = signature.arguments[0].name
+        rest = {name: torch.from_numpy(x) for name, x in call.arguments.items()} | self.caches
+        observed = self.runner.run(f"probe_{call.entry}", probe.signature, rest | {first: probed})
+        results = self.runner.run(call.entry, signature, rest | {first: shipped})
+        observation.add(probe, observed, [cache.piece for _, cache in self.stage.caches])
         self.caches = {name: observed[name].load() for name in self.caches}
         return observed[signature.results[0].name].load(), [r.load() for r in results.values()]
 
@@ -71,17 +72,20 @@ def run_compiled(
     manifest, runners = bundle.manifest, Runners(bundle, placement, scratch)
     stand_in, is_in_process = runners.stand_in, runners.is_in_process
     engine = CompiledEngine(bundle, runners.placement, None, runners.stand_ins, any_weights=True)
-    probes, dtype, runs = bundle.probes(), parse_dtype(manifest.kv_cache_dtype), []
+    probes, runs = bundle.probes(), []
     for number, (stage, session) in enumerate(zip(manifest.stages, engine.sessions, strict=True)):
         caches = {
-            device.cache.name: unwritten_cache((scenario.page_count, device.page_elements), dtype)
-            for device in stage.devices
+            own.piece.name: unwritten_cache(
+                (scenario.page_counts[own.piece.pool], own.page_elements),
+                parse_dtype(dtype_of(own.piece.pool, manifest.kv_cache_dtype)),
+            )
+            for _, own in stage.caches
         }
-        ranks = {name: rank for rank, name in enumerate(caches)}
+        ranks = {own.piece.name: rank for rank, own in stage.caches}
         runner = runners.of_stage(number, session.program, ranks)
         runs.append(_StageRun(stage, probes[stage.mlir], runner, caches))
 
-    outcomes, own_caches = [], engine.new_cache(scenario.page_count)
+    outcomes, own_caches = [], engine.new_cache(scenario.page_counts)
     for call in track(
         scenario.calls, "Running " + ("the module" if is_in_process else "iree-run-module")
     ):

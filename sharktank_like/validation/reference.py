@@ -1,10 +1,13 @@
 """Finds the dataset to validate a bundle against."""
 
+from collections.abc import Sequence
+
 from sharktank_like.bundle.folder import DATASET, Bundle
 from sharktank_like.checkpoints.sources import Source, load
 from sharktank_like.models.decoder import Model
 from sharktank_like.quantization.schemes import apply_scheme, is_quantized
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.files import PathLike
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import Tokenizer
 from sharktank_like.types.dataset import Dataset
@@ -17,11 +20,21 @@ class MissingSourceError(InputError):
     pass
 
 
-def find_reference(bundle: Bundle, source: Source | None) -> Model:
-    """Never the bundle's own parameters: a fault in repacking them must show."""
+def find_reference(
+    bundle: Bundle, source: Source | None, adapters: Sequence[PathLike] = ()
+) -> Model:
+    """Never the bundle's own parameters: a fault in repacking them must show.
+
+    `adapters` are merged into `source`. Without one, they stand in for the bundle's own.
+    """
     origin = bundle.manifest.origin
     if source is not None:
-        dataset = load(source)
+        dataset = load(source, lora=adapters)
+        if origin.lora and not adapters and dataset.fingerprint() != origin.fingerprint:
+            notice(
+                f"the bundle has {', '.join(origin.lora)} merged in; if the reference is only the "
+                "base, add --lora"
+            )
         if origin.source is None and dataset.fingerprint() != origin.fingerprint:
             notice(
                 f"the reference is taken as it is, and is not the bundle's own {DATASET}; "
@@ -32,16 +45,20 @@ def find_reference(bundle: Bundle, source: Source | None) -> Model:
         notice(f"the reference is quantized with {origin.quantization.scheme}, as the bundle was")
         return Model.of(apply_scheme(dataset, origin.quantization))
 
+    if adapters and origin.source is None:
+        raise InputError(f"the bundle's own {DATASET} takes no --lora; {_REMEDY}")
     source = origin.source or bundle.folder / DATASET
+    lora = adapters or (origin.lora if origin.source else ())
     try:
-        dataset = load(source)
+        dataset = load(source, lora=lora)
     except InputError as error:
         raise MissingSourceError(
             f"the bundle's source is not at hand ({error}); {_REMEDY}"
         ) from None
     forms = (dataset, _as_the_bundle_read_it(dataset, bundle))
     if not any(form.fingerprint() == origin.fingerprint for form in forms):
-        raise InputError(f"{source} has changed since the bundle was made from it; {_REMEDY}")
+        named = " with ".join(map(str, (source, *lora)))
+        raise InputError(f"{named} has changed since the bundle was made from it; {_REMEDY}")
     return Model.of(apply_scheme(dataset, origin.quantization))
 
 

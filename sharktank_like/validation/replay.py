@@ -4,18 +4,18 @@ It goes block by block through all the calls, so that each weight is decoded onc
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from sharktank_like.bundle.manifest import Manifest
+from sharktank_like.bundle.pools import dtype_of
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.forward import ROUTER
 from sharktank_like.models.step import Step
-from sharktank_like.ops.paging import LayerCache
 from sharktank_like.runtime.eager import batch_of, decoded_if_it_fits
 from sharktank_like.support.reporting import track
-from sharktank_like.types.dtypes import parse_dtype
+from sharktank_like.types.dtypes import dtype_name, parse_dtype
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.theta import Theta
 from sharktank_like.validation.local import LocalComparison
@@ -36,20 +36,35 @@ class _Run:
     comparisons: Sequence[LocalComparison] = ()
     routes_like: Sequence[LocalComparison] = ()
     states: list[torch.Tensor] = field(default_factory=list)
+    embedded: dict[int, torch.Tensor] = field(default_factory=dict)
+    shared_caches: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def embed(self, theta: Theta) -> None:
         for number, call in enumerate(self.scenario.calls):
             tokens, step = torch.from_numpy(call.tokens), self._step(number, "embedding")
             self.states.append(self.decoder.embed(tokens, theta, step, self.activation_dtype))
+        if any(block.layer_embedding for block in self.decoder.blocks):
+            self.embedded = dict(enumerate(self.states))
 
     def block(self, index: int, theta: Theta) -> None:
-        block, stage = self.decoder.blocks[index], f"blk.{index}"
+        block, stage, pages = self.decoder.blocks[index], f"blk.{index}", self.decoder.page_plan()
+        pool, owner = pages.pool_of(index), pages.owner_of(index)
         geometry = block.page_geometry(1, self.stride)
-        shape = (self.scenario.page_count, geometry.page_elements)
-        cache = LayerCache(unwritten_cache(shape, self.cache_dtype), geometry, 0)
-        theta = self._own(theta)
-        for number, x in enumerate(self.states):
-            self.states[number] = block(x, theta, self._step(number, stage, f"{stage}.", cache))
+        shape = (self.scenario.page_counts[pool], geometry.page_elements)
+        dtype = parse_dtype(dtype_of(pool, dtype_name(self.cache_dtype)))
+        storage = unwritten_cache(shape, dtype) if owner == index else self.shared_caches[owner]
+        if any(other.attention.shares_kv_with == index for other in self.decoder.blocks):
+            self.shared_caches[index] = storage  # no call overwrites another's slots
+        cache, theta = geometry.layer_in(storage, 0), self._own(theta)
+        for number, (x, call) in enumerate(zip(self.states, self.scenario.calls, strict=True)):
+            step = replace(
+                self._step(number, stage, f"{stage}."),
+                batch=batch_of(call, pool),
+                cache=cache,
+                tokens=torch.from_numpy(call.tokens),
+                embedded=self.embedded.get(number),
+            )
+            self.states[number] = block(x, theta, step)
             if self.comparisons:
                 self.comparisons[number].check_cache(stage, index, cache)
 
@@ -60,15 +75,13 @@ class _Run:
             for n, (x, call) in enumerate(zip(self.states, self.scenario.calls, strict=True))
         ]
 
-    def _step(
-        self, number: int, stage: str, prefix: str = "", cache: LayerCache | None = None
-    ) -> Step:
+    def _step(self, number: int, stage: str, prefix: str = "") -> Step:
         batch = batch_of(self.scenario.calls[number])
         if self.routes_like:
-            return Step(batch, cache, self.routes_like[number].routing_tap(prefix))
+            return Step(batch, tap=self.routes_like[number].routing_tap(prefix))
         if not self.comparisons:
-            return Step(batch, cache)
-        return Step(batch, cache, self.comparisons[number].tap(stage, prefix))
+            return Step(batch)
+        return Step(batch, tap=self.comparisons[number].tap(stage, prefix))
 
     def _own(self, theta: Theta) -> Theta:
         if self.rounds_activations:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sharktank_like.bundle.folder import Bundle
-from sharktank_like.runtime.calls import Call, Kind, Limits, Span, pages_for
+from sharktank_like.bundle.pools import CACHE, Pool
+from sharktank_like.runtime.calls import PADDING_PAGE, Call, Kind, Limits, Span
 from sharktank_like.runtime.compiled import limits_of
 from sharktank_like.runtime.llm import Prompt, encode_prompt
+from sharktank_like.runtime.pages import Pages, needed_pages
 from sharktank_like.support.tokenizer import Tokenizer
 
 _DEFAULT_TEXT = (
@@ -24,7 +26,7 @@ _DECODE_STEPS, _DECODE_STEPS_WITHOUT_PREFILL = 2, 8
 class Scenario:
     calls: list[Call]
     """They share one cache, in this order."""
-    page_count: int
+    page_counts: dict[Pool, int]
 
 
 def choose_prompt(bundle: Bundle, prompt: Prompt | None) -> list[int]:
@@ -40,19 +42,25 @@ def plan(limits: Limits, prompt: Sequence[int]) -> Scenario:
     """The first row of each call reads the prompt. Other rows, and what follows it, are random."""
     planner = _Planner(limits, prompt)
     steps = list(planner.steps())
-    page_count = 2 + planner.pages_used  # one for padding, and one that nothing may touch
-    shuffled = 1 + planner.random.permutation(page_count - 1)
-    calls = []
-    for kind, spans in steps:
-        placed = [span._replace(pages=shuffled[span.pages].tolist()) for span in spans]
-        calls.append(Call.of(kind, placed, len(spans), limits.stride))
-    return Scenario(calls, page_count)
+    # One page more is for padding, and one is for nothing to touch.
+    counts = {pool: 2 + used for pool, used in planner.pages_used.items()}
+    shuffled = {pool: 1 + planner.random.permutation(count - 1) for pool, count in counts.items()}
+
+    def place(span: Span) -> Span:
+        numbers, pages = {CACHE: span.pages, **span.other_pages}, {}
+        for pool, order in shuffled.items():
+            gone = needed_pages(limits, pool, span.start, span.start).start
+            pages[pool] = [PADDING_PAGE] * gone + order[numbers[pool][gone:]].tolist()
+        return Span.of(span.tokens, span.start, pages)
+
+    calls = [Call.of(kind, [*map(place, rows)], len(rows), limits.stride) for kind, rows in steps]
+    return Scenario(calls, counts)
 
 
 @dataclass
 class _Row:
     length: int = 0
-    pages: list[int] = field(default_factory=list)
+    pages: Pages = field(default_factory=dict)
 
 
 class _Planner:
@@ -60,7 +68,7 @@ class _Planner:
         self.limits, self.prompt = limits, prompt
         self.random = np.random.default_rng(0)
         self.rows: dict[int, _Row] = {}
-        self.pages_used = 0
+        self.pages_used = dict.fromkeys(limits.pools, 0)
 
     def steps(self) -> Iterator[tuple[Kind, list[Span]]]:
         limits, sizes = self.limits, self.limits.batch_sizes
@@ -86,9 +94,11 @@ class _Planner:
         if row.length + count > self.limits.max_seq_len:
             row = self.rows[number] = _Row()
         start, row.length = row.length, row.length + count
-        while len(row.pages) < pages_for(row.length, self.limits.stride):
-            row.pages.append(self.pages_used)
-            self.pages_used += 1
+        for pool in self.limits.pools:
+            held = row.pages.setdefault(pool, [])
+            while len(held) < needed_pages(self.limits, pool, start, row.length).stop:
+                held.append(self.pages_used[pool])
+                self.pages_used[pool] += 1
         given = list(self.prompt[start : row.length]) if number == 0 else []
         filler = self.random.integers(0, self.limits.vocabulary_size, count - len(given))
-        return Span([*given, *filler.tolist()], start, list(row.pages))
+        return Span.of([*given, *filler.tolist()], start, row.pages)

@@ -6,7 +6,7 @@ Validation leaves its calls in the bundle, with eager torch's likeliest tokens a
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from sharktank_like.bundle.example import read_example
 from sharktank_like.bundle.folder import SELF_CHECK, Bundle, digest_of
 from sharktank_like.bundle.manifest import FORWARD
+from sharktank_like.bundle.pools import CACHE, Pool
 from sharktank_like.bundle.publishing import SELF_CHECK_MARK, is_our_self_check
 from sharktank_like.bundle.structure import labels_in
 from sharktank_like.runtime.calls import Call, Kind, Scores
@@ -34,6 +35,8 @@ from sharktank_like.validation.report import (
     Check,
     Report,
 )
+
+Table = tuple[tuple[int, ...], ...]
 
 _TOKENS_KEPT = 32
 _LEAST_REST = 1e-9  # below that, 1 minus a sum is rounding
@@ -69,23 +72,30 @@ class Prediction:
 @dataclass(frozen=True)
 class RecordedCall:
     kind: Kind
-    tokens: tuple[tuple[int, ...], ...]
+    tokens: Table
     start_positions: tuple[int, ...]
     seq_lens: tuple[int, ...]
-    page_ids: tuple[tuple[int, ...], ...]
+    page_ids: Table
     predictions: tuple[Prediction, ...]
     """For the positions that `live_rows` gives."""
+    other_tables: dict[Pool, Table] = field(default_factory=dict)
 
     @classmethod
     def of(cls, call: Call, logits: Array) -> "RecordedCall":
-        tokens, pages = (tuple(map(tuple, a.tolist())) for a in (call.tokens, call.page_ids))
+        def rows(array: Any) -> Table:
+            return tuple(map(tuple, array.tolist()))
+
         starts, lengths = tuple(call.start_positions.tolist()), tuple(call.seq_lens.tolist())
-        return cls(call.kind, tokens, starts, lengths, pages, tuple(map(Prediction.of, logits)))
+        arguments = rows(call.tokens), starts, lengths, rows(call.page_ids)
+        others = {pool: rows(table) for pool, table in call.other_tables.items()}
+        return cls(call.kind, *arguments, tuple(map(Prediction.of, logits)), others)
 
     @property
     def call(self) -> Call:
         arguments = self.tokens, self.start_positions, self.seq_lens, self.page_ids
-        return Call(self.kind, *(np.array(each, np.int64) for each in arguments))
+        tokens, starts, lengths, pages = (np.array(each, np.int64) for each in arguments)
+        others = {pool: np.array(table, np.int64) for pool, table in self.other_tables.items()}
+        return Call(self.kind, tokens, starts, lengths, pages, others)
 
 
 @dataclass(frozen=True)
@@ -100,6 +110,11 @@ class SelfCheck:
     calls: tuple[RecordedCall, ...]
     limits: dict[str, float]
     """By entry, on the mean divergence. For a torch module, by result, on its relative error."""
+    other_page_counts: dict[Pool, int] = field(default_factory=dict)
+
+    @property
+    def page_counts(self) -> dict[Pool, int]:
+        return {CACHE: self.page_count, **self.other_page_counts}
 
     @classmethod
     def read(cls, bundle: Bundle) -> "SelfCheck | None":
@@ -167,9 +182,10 @@ def _call_again(record: SelfCheck, module: CompiledModule, bundle: Bundle) -> li
 
 
 def _replay(record: SelfCheck, engine: CompiledEngine, bundle: Bundle) -> list[Check]:
-    cache, found = engine.new_cache(record.page_count), defaultdict[str, list[Any]](list)
-    for recorded in track(record.calls, "Running the module"):
+    for recorded in record.calls:
         _require_fit(recorded.call, record, engine, bundle)
+    cache, found = engine.new_cache(record.page_counts), defaultdict[str, list[Any]](list)
+    for recorded in track(record.calls, "Running the module"):
         scores = engine.run(recorded.call, cache)
         zeros = scores._replace(logits=np.zeros_like(scores.logits))
         pairs = zip(_divergences(recorded, scores), _divergences(recorded, zeros), strict=True)
@@ -188,11 +204,12 @@ def _require_fit(call: Call, record: SelfCheck, engine: CompiledEngine, bundle: 
     limits = engine.limits
     bounds = (
         (call.tokens, limits.vocabulary_size - 1),
-        (call.page_ids, record.page_count - 1),
+        *((table, record.page_counts.get(pool, 0) - 1) for pool, table in call.tables.items()),
         (call.start_positions, call.page_ids.shape[1] * limits.stride - call.tokens.shape[1]),
         (call.new_tokens, call.tokens.shape[1]),
     )
     is_inside = all(((values >= 0) & (values <= most)).all() for values, most in bounds)
+    is_inside &= limits.pools.keys() <= call.tables.keys()
     if not is_inside or call.entry not in record.limits.keys() & bundle.manifest.entries:
         raise InputError(f"{bundle.folder / SELF_CHECK} is damaged, or is another bundle's")
 

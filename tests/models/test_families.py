@@ -42,10 +42,13 @@ def unrounded_alibi(monkeypatch):
 def step_by_step(source):
     """The last logits of two prefill calls and of each decode step, from one cache."""
     engine = open_engine(source, Placement())
-    cache, logits, start = engine.new_cache(3).fill_(torch.nan), [], 0
+    cache, logits, start = engine.new_cache(3), [], 0
+    for pages in cache.values():
+        pages.fill_(torch.nan)
+    tables = {"cache": [2, 1], "window_cache": [1, 2], "state": [2]}
     for stop in (*CHUNKS, *range(CHUNKS[-1] + 1, len(TOKENS) + 1)):
         kind = "prefill" if stop in CHUNKS else "decode"
-        call = Call.of(kind, [Span(TOKENS[start:stop], start, [2, 1])], 1, engine.limits.stride)
+        call = Call.of(kind, [Span.of(TOKENS[start:stop], start, tables)], 1, engine.limits.stride)
         logits.append(torch.from_numpy(engine.run(call, cache)[0][0, 0]))
         start = stop
     return torch.stack(logits)

@@ -21,9 +21,9 @@ def growths(llm, monkeypatch):
     """The page counts that the cache has grown to."""
     counts, grow = [], llm._engine.grow_cache
 
-    def counting(cache, page_count):
-        counts.append(page_count)
-        return grow(cache, page_count)
+    def counting(cache, page_counts):
+        counts.append(page_counts["cache"])
+        return grow(cache, page_counts)
 
     monkeypatch.setattr(llm._engine, "grow_cache", counting)
     return counts

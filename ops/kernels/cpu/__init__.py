@@ -4,6 +4,14 @@ IREE hands such code to LLVM almost as it is. Its own lowering of linalg is 7 to
 on quantized weights.
 """
 
-from sharktank_like.ops.kernels.cpu import attention, linear, positions, routing, tokenwise, unpaged
+from sharktank_like.ops.kernels.cpu import (
+    attention,
+    linear,
+    positions,
+    recurrent,
+    routing,
+    tokenwise,
+    unpaged,
+)
 
-__all__ = ["attention", "linear", "positions", "routing", "tokenwise", "unpaged"]
+__all__ = ["attention", "linear", "positions", "recurrent", "routing", "tokenwise", "unpaged"]

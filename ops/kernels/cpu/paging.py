@@ -23,12 +23,20 @@ class BatchRow:
     def length(self) -> Value:
         return self._code.read(self._batch.seq_lens).load(self._number)
 
+    def count(self, most: Size) -> Value:
+        """Of its new tokens."""
+        return (self.length - self.start).at_least(0).at_most(most)
+
     def page(self, cache: LayerCache, position: Value) -> Value:
-        """The page that holds `position`. A wrong table cannot reach outside the cache."""
+        return self.page_at(cache.pages, position // cache.geometry.stride)
+
+    def page_at(self, pages: Symbol, column: Value) -> Value:
+        """A wrong table cannot reach outside the cache."""
         code, table = self._code, self._batch.page_ids
-        column = (position // cache.geometry.stride).at_most(code.size(table.shape[1]) - 1)
-        page = code.read(table).row(self._number).load(column)
-        return page.at_least(0).at_most(code.size(cache.pages.shape[0]) - 1)
+        page = (
+            code.read(table).row(self._number).load(column.at_most(code.size(table.shape[1]) - 1))
+        )
+        return page.at_least(0).at_most(code.size(pages.shape[0]) - 1)
 
 
 def locate(code: CpuDispatch, batch: Batch, x: Symbol, row: Value) -> tuple[BatchRow, Value]:
@@ -45,8 +53,7 @@ def head_in_page(
     """Where one KV head's keys and values begin; see `PageGeometry`."""
     shape = cache.geometry
     layer = pages.row(page) + code.size(cache.layer) * shape.layer_elements
-    keys = layer + head * shape.head_elements
-    return keys, keys + shape.layer_elements // 2
+    return layer + shape.head_offset(KEYS, head), layer + shape.head_offset(VALUES, head)
 
 
 @ops.cache_write.kernel("cpu")
@@ -58,9 +65,11 @@ def cache_write(trace: Trace, k: Symbol, v: Symbol, cache: LayerCache, batch: Ba
             page, slot = sequence.page(cache, position), position % shape.stride
             for head in code.range(0, shape.kv_head_count):
                 keys, values = head_in_page(code, code.update(cache.pages), cache, page, head)
-                key, value = (code.read(new).row(row) + head * shape.head_dim for new in (k, v))
+                key = code.read(k).row(row) + head * shape.head_dim
+                value = code.read(v).row(row) + head * shape.value_dim
                 for first, lanes in code.chunks(shape.head_dim, code.lanes):
                     stored = to_cache(code, key.load(first, lanes), cache, KEYS, head)
                     keys.scatter(first * shape.stride + slot, shape.stride, stored)
+                for first, lanes in code.chunks(shape.value_dim, code.lanes):
                     stored = to_cache(code, value.load(first, lanes), cache, VALUES, head)
-                    values.store(slot * shape.head_dim + first, stored)
+                    values.store(slot * shape.value_dim + first, stored)

@@ -21,7 +21,11 @@ def elementwise(name: str, apply: Callable[..., Value], dtype: torch.dtype, *xs:
         sources = [code.read(x).row(row if len(x.shape) > 1 else 0) for x in xs]
         output = code.write(result).row(row)
         for column, lanes in code.chunks(result.width, code.lanes):
-            output.store(column, apply(*(source.load(column, lanes) for source in sources)))
+            values = (
+                source.load(column, lanes) if x.width > 1 else source.load(0).broadcast(lanes)
+                for x, source in zip(xs, sources, strict=True)
+            )
+            output.store(column, apply(*values))
     return result
 
 
@@ -65,6 +69,15 @@ def norm(
 
         for group in code.range(0, x.width, size):
             normalize(code.read(x).row(row) + group, code.write(result).row(row) + group)
+    return result
+
+
+@ops.mean_square.kernel("cpu")
+def mean_square(trace: Trace, x: Symbol, count: int) -> Symbol:
+    result = trace.new((*x.shape[:-1], 1), torch.float32)
+    with per_row(trace, "mean_square", x) as (code, row):
+        squares = code.sum_of(code.read(x).row(row), x.width, lambda v: v * v)
+        code.write(result).store(row, squares / count)
     return result
 
 

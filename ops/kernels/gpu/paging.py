@@ -51,38 +51,48 @@ class Token:
     def offset(self, cache: LayerCache, part: int, head: Value, channel: Value) -> Value:
         """Within the page; see `PageGeometry`."""
         shape, slot = cache.geometry, self.position % cache.geometry.stride
-        inside = channel * shape.stride + slot if part == KEYS else slot * shape.head_dim + channel
-        heads = self.code.size(cache.layer, tokens=False) * 2 + part
-        return (head + heads * shape.kv_head_count) * shape.head_elements + inside
+        inside = channel * shape.stride + slot if part == KEYS else slot * shape.value_dim + channel
+        layer = self.code.size(cache.layer, tokens=False) * shape.layer_elements
+        return shape.head_offset(part, head) + layer + inside
 
 
 @ops.cache_write.kernel("gpu")
 def cache_write(trace: Trace, k: Symbol, v: Symbol, cache: LayerCache, batch: Batch) -> None:
     """Works out every element's code and place, and then scatters them in place."""
-    width, dim = k.width, cache.geometry.head_dim
-    count = trace.product(*k.shape[:-1], 2 * width)
+    shape, width = cache.geometry, k.width + v.width
+    parts = ((KEYS, k, 0, shape.head_dim), (VALUES, v, k.width, shape.value_dim))
+
+    def inside(column: Value, x: Symbol, first: int) -> Value:
+        return (column - first).at_least(0).at_most(x.width - 1)
 
     def stored(code: GpuDispatch, row: Value, column: Value) -> Value:
-        channel = column % width
         key, value = (
-            to_cache(code, code.at(x, row, channel), cache, part, channel // dim)
-            for part, x in ((KEYS, k), (VALUES, v))
+            to_cache(
+                code, code.at(x, row, own := inside(column, x, first)), cache, part, own // dim
+            )
+            for part, x, first, dim in parts
         )
-        return (column < width).select(key, value)
+        return (column < k.width).select(key, value)
 
     def place(code: GpuDispatch, element: Value, axis: Value) -> Value:
-        token, column = Token.of_row(code, batch, k, element // (2 * width)), element % (2 * width)
-        head, channel = column % width // dim, column % dim
-        key, value = (token.offset(cache, part, head, channel) for part in (KEYS, VALUES))
-        return axis.equals(0).select(token.page(cache), (column < width).select(key, value))
+        token, column = Token.of_row(code, batch, k, element // width), element % width
+        key, value = (
+            token.offset(cache, part, (own := inside(column, x, first)) // dim, own % dim)
+            for part, x, first, dim in parts
+        )
+        return axis.equals(0).select(token.page(cache), (column < k.width).select(key, value))
 
-    updates = compute(trace, "cache_codes", (*k.shape[:-1], 2 * width), cache.pages.dtype, stored)
-    places = compute(trace, "cache_places", (count, 2), torch.int32, place)
+    updates = compute(trace, "cache_codes", (*k.shape[:-1], width), cache.pages.dtype, stored)
+    places = compute(trace, "cache_places", (trace.product(*updates.shape), 2), torch.int32, place)
+    scatter(updates, places, cache.pages)
 
-    code, element = GpuDispatch(trace, "cache_write"), stored_type(cache.pages.dtype)
+
+def scatter(updates: Symbol, places: Symbol, storage: Symbol) -> None:
+    """`places` has a page and an offset for each of the updates."""
+    code, element = GpuDispatch(updates.trace, "cache_write"), stored_type(storage.dtype)
     shape = code.matrix_shape(updates)
     new, at = code.load(updates, shape, element), code.load(places, (*shape, 2), "i32")
-    pages = _pages(code, cache, update=True)
+    pages = pages_of(code, storage, update=True)
     result = Tensor(code.new_name(), pages.shape, element)
     operands = f"ins({new.name}, {at.name} : {new.type}, {at.type})"
     code.lines += [  # only padding's places repeat, and they are in page 0, where any write may win
@@ -92,19 +102,19 @@ def cache_write(trace: Trace, k: Symbol, v: Symbol, cache: LayerCache, batch: Ba
         f"  iree_linalg_ext.yield %new : {element}",
         f"}} -> {pages.type}",
     ]
-    code.store(result, cache.pages, update=True)
+    code.store(result, storage, update=True)
 
 
 def cached(
     code: GpuDispatch, cache: LayerCache, token: Token, part: int, head: Value, channel: Value
 ) -> Value:
     """A float or a code; `cache_scale` completes it. Slots past the end, NaN or not, give 0."""
-    pages, dtype = _pages(code, cache), cache.pages.dtype
+    pages, dtype = pages_of(code, cache.pages), cache.pages.dtype
     raw = code.read(pages, token.page(cache), token.offset(cache, part, head, channel))
     value = from_stored(raw, dtype) * SHRINKAGE.get(dtype, 1)
     return token.is_live.select(value, 0)
 
 
-def _pages(code: GpuDispatch, cache: LayerCache, *, update: bool = False) -> Tensor:
-    shape = (code.size(cache.pages.shape[0], tokens=False), cache.pages.width)
-    return code.load(cache.pages, shape, stored_type(cache.pages.dtype), update=update)
+def pages_of(code: GpuDispatch, storage: Symbol, *, update: bool = False) -> Tensor:
+    shape = (code.size(storage.shape[0], tokens=False), storage.width)
+    return code.load(storage, shape, stored_type(storage.dtype), update=update)

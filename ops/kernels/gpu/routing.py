@@ -1,15 +1,18 @@
 """Choosing the best few, and moving between a token's row and those of its choices."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from sharktank_like import ops
-from sharktank_like.ops.emit.mlir import Operand, Value
+from sharktank_like.ops.emit.mlir import Operand, Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.experts import Weighting
+from sharktank_like.ops.experts import SMALLEST_TOTAL, Groups, Weighting
 from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute, reduce_rows
 from sharktank_like.ops.kernels.shared.formulas import LOWEST, sigmoid
+from sharktank_like.ops.kernels.shared.heads import register_head_linear
+from sharktank_like.types.tensors import InferenceTensor
 
 
 @ops.top_k.kernel("gpu")
@@ -61,26 +64,82 @@ def _next_best(trace: Trace, x: Symbol, found: Symbol, latest: Value) -> Symbol:
     return compute(trace, "top_k_record", found.shape, torch.float32, record)
 
 
+@ops.limit_groups.kernel("gpu")
+def limit_groups(trace: Trace, scores: Symbol, groups: Groups) -> Symbol:
+    rows, size = scores.shape[:-1], scores.width // groups.count
+    grouped = trace.reshape(scores, (*rows, groups.count, size))
+    best, _ = trace.apply(ops.top_k, grouped, groups.by_best)
+
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
+        def merit(group: Operand) -> Value:
+            first, *rest = (code.at(best, row * groups.count + group, n) for n in range(best.width))
+            return sum(rest, first)
+
+        group, ahead = column // size, code.index(0)
+        for other in range(groups.count):
+            wins = (group > other).select(merit(other) >= merit(group), merit(other) > merit(group))
+            ahead = wins.select(ahead + 1, ahead)
+        return (ahead < groups.kept).select(code.at(scores, row, column), -math.inf)
+
+    return compute(trace, "limit_groups", scores.shape, scores.dtype, element)
+
+
 @ops.route.kernel("gpu")
-def route(trace: Trace, logits: Symbol, k: int, weighting: Weighting) -> tuple[Symbol, Symbol]:
-    chosen, experts = trace.apply(ops.top_k, logits, k)
-    rivals = logits if weighting == "softmax_of_all" else chosen
+def route(
+    trace: Trace,
+    logits: Symbol,
+    k: int,
+    weighting: Weighting,
+    scores: Symbol | None,
+    factor: float,
+    scales: InferenceTensor | None,
+) -> tuple[Symbol, Symbol]:
+    rows, (chosen, experts) = logits.shape[:-1], trace.apply(ops.top_k, scores or logits, k)
 
-    def exponential(code: GpuDispatch, x: Symbol, row: Value, column: Value) -> Value:
-        return (code.at(x, row, column) - code.at(chosen, row, 0)).math("exp")
+    def expert(code: GpuDispatch, row: Value, choice: Value) -> Value:
+        return code.item(experts, row * k + choice)
 
-    def weight(code: GpuDispatch, row: Value, column: Value) -> Value:
-        if total is None:
-            return sigmoid(code.at(chosen, row, column))
-        return exponential(code, chosen, row, column) / code.item(total, row)
+    def logit(code: GpuDispatch, row: Value, choice: Value) -> Value:
+        return code.at(logits, row, expert(code, row, choice))
 
-    def term(code: GpuDispatch, row: Value, column: Value) -> Value:
-        return exponential(code, rivals, row, column)
+    if scores is not None:
+        chosen = compute(trace, "route_logits", experts.shape, torch.float32, logit)
+    rivals, largest = logits if weighting == "softmax_of_all" else chosen, None
+    if weighting.startswith("softmax"):
+        largest = reduce_rows(
+            trace, "route_max", rows, rivals.width, "max", lambda c, *at: c.at(rivals, *at)
+        )
+
+    def share(code: GpuDispatch, row: Value, column: Value, x: Symbol = rivals) -> Value:
+        own = code.at(x, row, column)
+        return sigmoid(own) if largest is None else (own - code.item(largest, row)).math("exp")
+
+    def weight(code: GpuDispatch, row: Value, choice: Value) -> Value:
+        own = share(code, row, choice, chosen) * factor
+        if scales is not None:
+            own *= code.item(trace.f32_parameter(scales), expert(code, row, choice))
+        return own if total is None else own / (code.item(total, row) + SMALLEST_TOTAL)
 
     total = None
     if weighting != "sigmoid":
-        total = reduce_rows(trace, "route_total", rivals.shape[:-1], rivals.width, "sum", term)
-    return compute(trace, "route", chosen.shape, torch.float32, weight), experts
+        total = reduce_rows(trace, "route_total", rows, rivals.width, "sum", share)
+    return compute(trace, "route", experts.shape, torch.float32, weight), experts
+
+
+@ops.expert_bias.kernel("gpu")
+def expert_bias(trace: Trace, x: Symbol, experts: Symbol, bias: InferenceTensor) -> Symbol:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
+        expert = code.item(experts, row).at_least(0).at_most(bias.shape[0] - 1)
+        return code.at(x, row, column) + code.at(trace.f32_parameter(bias), expert, column)
+
+    return compute(trace, "expert_bias", x.shape, x.dtype, element)
+
+
+def _columns(trace: Trace, shape: Sequence[Size]) -> Symbol:
+    return compute(trace, "columns", shape, torch.int64, lambda code, row, column: column)
+
+
+register_head_linear("gpu", _columns)
 
 
 @ops.spread.kernel("gpu")

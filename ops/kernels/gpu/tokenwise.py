@@ -17,8 +17,11 @@ from sharktank_like.types.tensors import InferenceTensor
 
 def elementwise(name: str, apply: Callable[..., Value], dtype: torch.dtype, *xs: Symbol) -> Symbol:
     def element(code: GpuDispatch, row: Value, column: Value) -> Value:
-        values = (code.at(x, row, column) if x.shape[:-1] else code.item(x, column) for x in xs)
-        return apply(*values)
+        def value(x: Symbol) -> Value:
+            own = column if x.width == xs[0].width else 0
+            return code.at(x, row, own) if x.shape[:-1] else code.item(x, own)
+
+        return apply(*map(value, xs))
 
     return compute(xs[0].trace, name, xs[0].shape, dtype, element)
 
@@ -78,6 +81,14 @@ def norm(
         return value if bias is None else value + code.item(trace.f32_parameter(bias), index)
 
     return compute(trace, "norm", x.shape, x.dtype, element)
+
+
+@ops.mean_square.kernel("gpu")
+def mean_square(trace: Trace, x: Symbol, count: int) -> Symbol:
+    def term(code: GpuDispatch, row: Value, column: Value) -> Value:
+        return code.at(x, row, column) * code.at(x, row, column) / count
+
+    return reduce_rows(trace, "mean_square", x.shape[:-1], x.width, "sum", term)
 
 
 @ops.last_token.kernel("gpu")

@@ -16,7 +16,7 @@ def first_key(position: Value, window: int | None, chunk: int | None) -> Value:
 def temperature_factor(position: Value, temperature: Temperature | None) -> Operand:
     if temperature is None:
         return 1
-    periods = (position + 1) // temperature.period
+    periods = (position + temperature.offset) // temperature.period
     return (periods + 1).to("i32").to("f32").math("log") * temperature.strength + 1
 
 

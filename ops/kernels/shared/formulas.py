@@ -45,6 +45,21 @@ def sigmoid(x: Value) -> Value:
     return 1 / ((x * -1).math("exp") + 1)
 
 
+def softplus(x: Value) -> Value:
+    small = (x.math("absf") * -1).math("exp")
+    series = small * _polynomial(small, (1, -1 / 2, 1 / 3))  # 1 + small would lose its digits
+    return x.at_least(0) + (small < 0.01).select(series, (small + 1).math("log"))
+
+
+def soft_cap(x: Value, cap: float | None) -> Value:
+    """`cap * tanh(x / cap)`, by its series where the sigmoid's form would cancel."""
+    if cap is None:
+        return x
+    z = x / cap
+    series = x * _polynomial(z * z, (1, -1 / 3, 2 / 15, -17 / 315))
+    return (z.math("absf") < 0.25).select(series, (sigmoid(z * 2) * 2 - 1) * cap)
+
+
 def _gelu(x: Value) -> Value:
     """As relu(x) - |x| P(Z > |x|), in half the instructions of IREE's `erf`."""
     size = x.math("absf").at_most(_TAIL_END)

@@ -1,7 +1,7 @@
 """Kernels for AMD and NVIDIA GPUs, in Triton, compiled at export and linked into the module.
 
-`programs` is the code that runs on the GPU. `linear`, `attention`, `unpaged`, `tokenwise` and
-`routing` register the kernels that launch it, when `load_kernels` imports them. They fuse as they
+`programs` is the code that runs on the GPU. The files that `load_kernels` imports
+register the kernels that launch it. They fuse as they
 go: a launch stays open in the trace, and the next op joins it if it can.
 """
 
@@ -31,5 +31,5 @@ def problem() -> str | None:
 
 
 def load_kernels() -> None:
-    for name in ("attention", "linear", "routing", "tokenwise", "unpaged"):
+    for name in ("attention", "linear", "recurrent", "routing", "tokenwise", "unpaged"):
         importlib.import_module(f"{__name__}.{name}")

@@ -16,8 +16,10 @@ from sharktank_like.ops.kernels.triton.programs import attention
 from sharktank_like.ops.kernels.triton.tiles import attention_tiles, key_splits, power_of_two
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.types.dtypes import dtype_name
+from sharktank_like.types.tensors import InferenceTensor
 
 _ELEMENTS_PER_ROTARY = 2048
+_LEAST_DEPTH = 16  # of a matrix instruction
 
 
 @dataclass
@@ -33,7 +35,8 @@ class _OpenRotary:
     def close(self) -> None:
         x, arguments = self.like, self.arguments
         trace, rows = x.trace, x.count_rows()
-        tokens = _ELEMENTS_PER_ROTARY // power_of_two(self.head_dim)
+        widest = max(self.head_dim, arguments.get("VALUE_DIM", 0))
+        tokens = _ELEMENTS_PER_ROTARY // power_of_two(widest)
         tiles = Tiles(min(tokens, 32, power_of_two(x.fixed_rows or tokens)), 1, 1)
         arguments |= {"start_positions": self.batch.start_positions, "DIM": self.head_dim}
         arguments |= {"rows": rows, "length": x.shape[1]}
@@ -108,26 +111,34 @@ def flash_attention(
     chunk: int | None,
     slopes: Sequence[float] | None,
     temperature: Temperature | None,
+    soft_cap: float | None,
+    sinks: InferenceTensor | None,
+    latent_q: Symbol | None,
 ) -> Symbol:
     chip, (count, length, _), stored = chip_of(trace), q.shape, cache.pages.dtype
     dim, kv_heads = cache.geometry.head_dim, cache.geometry.kv_head_count
     group = q.width // dim // kv_heads
     operands = q.dtype if cache.quantizers or stored == q.dtype else torch.float32
     rows = group * (length if isinstance(length, int) else TOKENS_PER_CALL)
-    tiles = attention_tiles(chip, rows, dim, operands.itemsize)
+    value_dim = cache.geometry.value_dim
+    tiles = attention_tiles(chip, rows, value_dim, operands.itemsize)
     row_tiles = count_tiles(trace.product(group, length), tiles.m)
     splits = 1
     if length == 1 and isinstance(count, int) and isinstance(row_tiles, int):
         splits = key_splits(chip, count * kv_heads * row_tiles)
 
-    y, heads = trace.new(q.shape, q.dtype), kv_heads * group
+    heads = kv_heads * group
+    y = trace.new((count, length, heads * value_dim), q.dtype)
     results = {"y": y}
     if splits > 1:
-        parts = trace.new((count, heads, splits, dim), torch.float32)
+        parts = trace.new((count, heads, splits, value_dim), torch.float32)
         results = {"y": parts, "log_totals": trace.new((count, heads, splits), torch.float32)}
     arguments = {
         "slopes": slopes and trace.table("slopes", slopes),
+        "sinks": sinks and trace.f32_parameter(sinks),
         "GROUP": group,
+        "BLOCK_K": max(_LEAST_DEPTH, power_of_two(dim)),
+        "CAP": soft_cap,
         "DIM": dim,
         "CODES": dtype_name(stored),
         "CODE_FACTOR": 2 if cache.is_halved else 1,
@@ -137,8 +148,10 @@ def flash_attention(
         "CHUNK": chunk,
         "STRENGTH": temperature and temperature.strength,
         "PERIOD": temperature and temperature.period,
+        "OFFSET": temperature and temperature.offset,
         "SPLITS": splits,
     }
+    arguments |= strided("latent_q", latent_q)
     arguments |= strided("q", q) | lengths(batch, q) | _paging(cache, batch) | results
     grid = [trace.product(row_tiles, splits), kv_heads, count]
     launch(
@@ -146,7 +159,7 @@ def flash_attention(
     )
     if splits > 1:
         merging: dict[str, Any] = {"parts": parts, "log_totals": results["log_totals"], "y": y}
-        merging |= {"SPLITS": splits, "DIM": dim}
+        merging |= {"SPLITS": splits, "DIM": value_dim}
         grid, tiles = [trace.product(count, heads)], Tiles(1, 1, 1)
         launch(trace, "merge_splits", attention.merge_kernel, grid, tiles, merging)
     return y
@@ -161,6 +174,7 @@ def _paging(cache: LayerCache, batch: Batch) -> dict[str, Any]:
         "pages": cache.pages.shape[0],
         "layer": cache.layer,
         "KV_HEADS": cache.geometry.kv_head_count,
+        "VALUE_DIM": cache.geometry.value_dim,
         "STRIDE": cache.geometry.stride,
         "PAGE": cache.geometry.page_elements,
     }

@@ -1,15 +1,20 @@
 """Choosing the best few, and moving between a token's row and those of its choices."""
 
+from collections.abc import Sequence
+
 import torch
 
 from sharktank_like import ops
+from sharktank_like.ops.emit.mlir import Size
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.experts import Weighting
+from sharktank_like.ops.experts import SMALLEST_TOTAL, Groups, Weighting
+from sharktank_like.ops.kernels.shared.heads import register_head_linear
 from sharktank_like.ops.kernels.triton.chips import Tiles
 from sharktank_like.ops.kernels.triton.launch import chip_of, launch, strided
 from sharktank_like.ops.kernels.triton.programs import elementwise, routing
 from sharktank_like.ops.kernels.triton.tiles import power_of_two, row_tiles
 from sharktank_like.ops.kernels.triton.tokenwise import each_element
+from sharktank_like.types.tensors import InferenceTensor
 
 _COLUMNS = 4096
 
@@ -33,15 +38,48 @@ def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
         candidates = results["survivors"]
 
 
+@ops.limit_groups.kernel("triton")
+def limit_groups(trace: Trace, scores: Symbol, groups: Groups) -> Symbol:
+    y = trace.new(scores.shape, scores.dtype)
+    arguments = strided("x", scores) | {"y": y, "SIZE": scores.width // groups.count}
+    arguments |= {"GROUPS": groups.count, "KEPT": groups.kept, "BY_BEST": groups.by_best}
+    grid, tiles = [scores.count_rows()], Tiles(1, 1, 1, warps=1)
+    launch(trace, "limit_groups", routing.groups_kernel, grid, tiles, arguments)
+    return y
+
+
 @ops.route.kernel("triton")
-def route(trace: Trace, logits: Symbol, k: int, weighting: Weighting) -> tuple[Symbol, Symbol]:
-    chosen, experts = trace.apply(ops.top_k, logits, k)
-    weights = trace.new(chosen.shape, torch.float32)
-    arguments = strided("logits", logits) | {"chosen": chosen, "weights": weights}
-    arguments |= {"EXPERTS": logits.width, "K": k, "WEIGHTING": weighting}
+def route(
+    trace: Trace,
+    logits: Symbol,
+    k: int,
+    weighting: Weighting,
+    scores: Symbol | None,
+    factor: float,
+    scales: InferenceTensor | None,
+) -> tuple[Symbol, Symbol]:
+    _, experts = trace.apply(ops.top_k, scores or logits, k)
+    weights = trace.new(experts.shape, torch.float32)
+    arguments = strided("logits", logits) | {"experts": experts, "weights": weights}
+    arguments |= {"EXPERTS": logits.width, "K": k, "WEIGHTING": weighting, "FACTOR": factor}
+    arguments |= {"scales": scales and trace.f32_parameter(scales), "LEAST": SMALLEST_TOTAL}
     grid, tiles = [logits.count_rows()], Tiles(1, 1, 1, warps=1)
     launch(trace, "route", routing.route_kernel, grid, tiles, arguments, outputs=["weights"])
     return weights, experts
+
+
+@ops.expert_bias.kernel("triton")
+def expert_bias(trace: Trace, x: Symbol, experts: Symbol, bias: InferenceTensor) -> Symbol:
+    arguments = strided("x", x) | {"experts": experts, "EXPERTS": bias.shape[0]}
+    arguments["bias"], y = trace.f32_parameter(bias), trace.new(x.shape, x.dtype)
+    return each_element("expert_bias", elementwise.expert_bias_kernel, y, arguments)
+
+
+def _columns(trace: Trace, shape: Sequence[Size]) -> Symbol:
+    return each_element("columns", elementwise.columns_kernel, trace.new(shape, torch.int64), {})
+
+
+register_head_linear("triton", _columns)
 
 
 @ops.spread.kernel("triton")

@@ -11,7 +11,7 @@ from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.triton.chips import Tiles
 from sharktank_like.ops.kernels.triton.launch import chip_of, count_tiles, launch, lengths, strided
 from sharktank_like.ops.kernels.triton.linear import OpenProduct
-from sharktank_like.ops.kernels.triton.programs import elementwise
+from sharktank_like.ops.kernels.triton.programs import elementwise, rowwise
 from sharktank_like.ops.kernels.triton.rounding import OpenNorm
 from sharktank_like.ops.kernels.triton.tiles import row_tiles
 from sharktank_like.ops.paging import Batch
@@ -34,6 +34,8 @@ def _combine(
     label: str, x: Symbol, other: Symbol | None, y: Symbol | None = None, **arguments: Any
 ) -> Symbol:
     arguments = strided("x", x) | strided("other", other) | arguments
+    if other is not None:
+        arguments["OTHER_STEP"] = int(other.width > 1)
     y = y or x.trace.new(x.shape, x.dtype)
     return each_element(label, elementwise.elementwise_kernel, y, arguments)
 
@@ -99,6 +101,44 @@ def maximum(trace: Trace, x: Symbol, y: Symbol) -> Symbol:
 @ops.scale_channels.kernel("triton")
 def scale_channels(trace: Trace, x: Symbol, factors: InferenceTensor) -> Symbol:
     return _combine("scale", x, trace.f32_parameter(factors), COMBINE="multiply", OTHER_STRIDE=0)
+
+
+@ops.scale.kernel("triton")
+def scale(trace: Trace, x: Symbol, factor: float, cap: float | None) -> Symbol:
+    return _combine("scale", x, None, FACTOR=factor, LIMIT=cap)
+
+
+@ops.gate.kernel("triton")
+def gate(trace: Trace, x: Symbol, logits: Symbol) -> Symbol:
+    return _combine("gate", x, logits, COMBINE="gate")
+
+
+@ops.clamped_swiglu.kernel("triton")
+def swiglu(trace: Trace, x: Symbol, up: Symbol, steepness: float, limit: float) -> Symbol:
+    return _combine("swiglu", x, up, COMBINE="swiglu", FACTOR=steepness, LIMIT=limit)
+
+
+@ops.biased_scores.kernel("triton")
+def biased_scores(trace: Trace, logits: Symbol, bias: InferenceTensor) -> Symbol:
+    y = trace.new(logits.shape, torch.float32)
+    return _combine("scores", logits, trace.f32_parameter(bias), y, COMBINE="score", OTHER_STRIDE=0)
+
+
+@ops.mean_square.kernel("triton")
+def mean_square(trace: Trace, x: Symbol, count: int) -> Symbol:
+    y = trace.new((*x.shape[:-1], 1), torch.float32)
+    arguments = strided("x", x) | {"y": y, "WIDTH": x.width, "COUNT": count}
+    grid, tiles = [x.count_rows()], Tiles(1, 1, 1)
+    launch(trace, "mean_square", rowwise.mean_square_kernel, grid, tiles, arguments)
+    return y
+
+
+@ops.normalize.kernel("triton")
+def normalize(
+    trace: Trace, x: Symbol, squares: Symbol, weight: InferenceTensor, epsilon: float
+) -> Symbol:
+    factors = trace.f32_parameter(weight)
+    return _combine("normalize", x, squares, COMBINE="normalize", weight=factors, EPSILON=epsilon)
 
 
 @ops.concatenate.kernel("triton")

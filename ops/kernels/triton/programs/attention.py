@@ -9,6 +9,7 @@ import triton.language as tl
 from sharktank_like.ops.kernels.triton.programs.numbers import (
     cos_and_sin,
     nearest_code,
+    soft_cap,
     store_codes,
     widen,
 )
@@ -97,6 +98,7 @@ def rotary_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     HALF: tl.constexpr,
     MAGNITUDE: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -130,18 +132,18 @@ def rotary_kernel(
                 if keep != 0:
                     tl.store(rotated_k + (row[:, None] * KV_HEADS + own) * DIM + d, key, mask)
             if cache is not None:
-                value = tl.load((v + row * V_STRIDE + V_START + own * DIM)[:, None] + d, mask)
-                is_live = mask & (position < tl.load(seq_lens + sequence))[:, None]
+                is_live = ((place < rows) & (position < tl.load(seq_lens + sequence)))[:, None]
+                e = tl.arange(0, triton.next_power_of_2(VALUE_DIM))[None, :]
+                has_key, has_value = is_live & (d < DIM), is_live & (e < VALUE_DIM)
+                values = v + row * V_STRIDE + V_START + own * VALUE_DIM
+                value = tl.load(values[:, None] + e, has_value, 0.0)
                 page = find_pages(page_ids, sequence, position, columns, pages, STRIDE)[:, None]
                 slot = (position % STRIDE)[:, None]
-                at = cache + page * PAGE + (layer * 2 * KV_HEADS + own) * (DIM * STRIDE)
-                write_head(
-                    at + d * STRIDE + slot, key, is_live, k_scales, own, K_SCALES, CODES, AS_FNUZ
-                )
-                at += KV_HEADS * DIM * STRIDE
-                write_head(
-                    at + slot * DIM + d, value, is_live, v_scales, own, V_SCALES, CODES, AS_FNUZ
-                )
+                at = cache + page * PAGE + layer * (KV_HEADS * (DIM + VALUE_DIM) * STRIDE)
+                to_key = at + (own * DIM + d) * STRIDE + slot
+                write_head(to_key, key, has_key, k_scales, own, K_SCALES, CODES, AS_FNUZ)
+                to_value = at + KV_HEADS * DIM * STRIDE + (own * STRIDE + slot) * VALUE_DIM + e
+                write_head(to_value, value, has_value, v_scales, own, V_SCALES, CODES, AS_FNUZ)
 
 
 @triton.jit
@@ -164,6 +166,8 @@ def attention_kernel(
     k_scales: tl.tensor,
     v_scales: tl.tensor,
     slopes: tl.tensor,
+    sinks: tl.tensor,
+    latent_q: tl.tensor,
     y: tl.tensor,
     log_totals: tl.tensor,
     length: tl.tensor,
@@ -172,9 +176,12 @@ def attention_kernel(
     layer: tl.tensor,
     Q_STRIDE: tl.constexpr,
     Q_START: tl.constexpr,
+    LATENT_Q_STRIDE: tl.constexpr,
+    LATENT_Q_START: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     K_SCALES: tl.constexpr,
@@ -187,9 +194,12 @@ def attention_kernel(
     CHUNK: tl.constexpr,
     STRENGTH: tl.constexpr,
     PERIOD: tl.constexpr,
+    OFFSET: tl.constexpr,
+    CAP: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
     """A tile's rows are the query heads of one KV head, token after token.
@@ -223,26 +233,35 @@ def attention_kernel(
             tl.store(log_totals + at, -1e30, is_inside)
             return
 
-    d = tl.arange(0, BLOCK_D)
+    d, e = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_D)  # channels of keys, and of values
     query = tl.load(
         (q + row * Q_STRIDE + Q_START + head * DIM)[:, None] + d[None, :], d[None, :] < DIM, 0.0
     )
     if IN_F32:
         query = query.to(tl.float32)
+    if latent_q is not None:
+        source = latent_q + row * LATENT_Q_STRIDE + LATENT_Q_START + head * VALUE_DIM
+        absorbed = tl.load(source[:, None] + e[None, :], e[None, :] < VALUE_DIM, 0.0).to(
+            query.dtype
+        )
     LOG2_E: tl.constexpr = 1.4426950408889634
     factor = tl.full((BLOCK_M,), SCALE * LOG2_E, tl.float32)
     if k_scales is not None:
         factor *= tl.load(k_scales + kv_head % K_SCALES) * CODE_FACTOR
     if STRENGTH is not None:
-        factor *= 1 + STRENGTH * tl.log(((position + 1) // PERIOD + 1).to(tl.float32))
+        factor *= 1 + STRENGTH * tl.log(((position + OFFSET) // PERIOD + 1).to(tl.float32))
     if slopes is not None:
         slope = tl.load(slopes + head) * LOG2_E
 
-    keys = cache + (layer * 2 * KV_HEADS + kv_head) * (DIM * STRIDE)
-    values = keys + KV_HEADS * DIM * STRIDE
+    own_layer = cache + layer * (KV_HEADS * (DIM + VALUE_DIM) * STRIDE)
+    keys = own_layer + kv_head * (DIM * STRIDE)
+    values = own_layer + (KV_HEADS * DIM + kv_head * VALUE_DIM) * STRIDE
     last = tl.minimum(position, end - 1)[:, None]
     top = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        top = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, top)
+        total = tl.where(split == 0, total + 1, total)
     sums = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for step in range(first_step, steps):
         key = step * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -250,11 +269,19 @@ def attention_kernel(
         slot = key % STRIDE
         # A mask along the slots would break up the loads. A stray key spoils only its own score.
         k = tl.load(keys + (page + slot)[None, :] + d[:, None] * STRIDE, d[:, None] < DIM, 0.0)
-        is_written = ((key >= low) & (key < high))[:, None] & (d[None, :] < DIM)
-        v = tl.load(values + (page + slot * DIM)[:, None] + d[None, :], is_written, 0.0)
+        is_written = ((key >= low) & (key < high))[:, None] & (e[None, :] < VALUE_DIM)
+        v = tl.load(values + (page + slot * VALUE_DIM)[:, None] + e[None, :], is_written, 0.0)
 
         scores = tl.dot(query, widen(k, CODES, query.dtype), input_precision="ieee")
+        v = widen(v, CODES, query.dtype)
+        if latent_q is not None:
+            more = tl.dot(absorbed, tl.trans(v), input_precision="ieee")
+            if k_scales is not None:
+                more *= tl.load(v_scales) / tl.load(k_scales)
+            scores += more
         scores *= factor[:, None]
+        if CAP is not None:
+            scores = soft_cap(scores, CAP * LOG2_E)
         if slopes is not None:
             scores -= slope[:, None] * (position[:, None] - key[None, :]).to(tl.float32)
         mask = key[None, :] <= last
@@ -264,7 +291,6 @@ def attention_kernel(
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fading = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fading + tl.sum(weights, 1)
-        v = widen(v, CODES, query.dtype)
         sums = tl.dot(weights.to(v.dtype), v, sums * fading[:, None], input_precision="ieee")
 
     is_empty = (position >= end) | (total == 0)
@@ -272,7 +298,8 @@ def attention_kernel(
     if v_scales is not None:
         result *= tl.load(v_scales + kv_head % V_SCALES) * CODE_FACTOR
     result = tl.where(is_empty[:, None], 0.0, result).to(y.dtype.element_ty)
-    tl.store(y + at[:, None] * DIM + d[None, :], result, is_inside[:, None] & (d[None, :] < DIM))
+    exists = is_inside[:, None] & (e[None, :] < VALUE_DIM)
+    tl.store(y + at[:, None] * VALUE_DIM + e[None, :], result, exists)
     if log_totals is not None:
         tl.store(log_totals + at, tl.where(is_empty, -1e30, top + tl.log2(total)), is_inside)
 

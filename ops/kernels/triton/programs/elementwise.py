@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sharktank_like.ops.kernels.triton.programs.numbers import activation
+from sharktank_like.ops.kernels.triton.programs.numbers import activation, clamp, logistic, soft_cap
 
 
 @triton.jit
@@ -20,12 +20,17 @@ def own_tile(
 def elementwise_kernel(
     x: tl.tensor,
     other: tl.tensor,
+    weight: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
     X_STRIDE: tl.constexpr,
     X_START: tl.constexpr,
     OTHER_STRIDE: tl.constexpr,
     OTHER_START: tl.constexpr,
+    OTHER_STEP: tl.constexpr,
+    FACTOR: tl.constexpr,
+    LIMIT: tl.constexpr,
+    EPSILON: tl.constexpr,
     ACTIVATION: tl.constexpr,
     COMBINE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -37,13 +42,27 @@ def elementwise_kernel(
     if ACTIVATION is not None:
         value = activation(value, ACTIVATION)
     if other is not None:
-        second = tl.load(other + row * OTHER_STRIDE + OTHER_START + column, mask).to(tl.float32)
+        second = tl.load(other + row * OTHER_STRIDE + OTHER_START + column * OTHER_STEP, mask, 1.0)
+        second = second.to(tl.float32)
         if COMBINE == "add":
             value += second
+        elif COMBINE == "gate":
+            value *= logistic(second)
+        elif COMBINE == "score":
+            value = logistic(value) + second
+        elif COMBINE == "swiglu":
+            value = tl.where(value > LIMIT, LIMIT, value)
+            value *= logistic(value * FACTOR) * (clamp(second, LIMIT) + 1)
+        elif COMBINE == "normalize":
+            value *= tl.load(weight + column, column < WIDTH) / tl.sqrt(second + EPSILON)
         elif COMBINE == "multiply":
             value *= second
         else:
             value = tl.maximum(value, second, propagate_nan=tl.PropagateNan.ALL)
+    elif FACTOR is not None:
+        value *= FACTOR
+        if LIMIT is not None:
+            value = soft_cap(value, LIMIT)
     tl.store(y + row * WIDTH + column, value.to(y.dtype.element_ty), mask)
 
 
@@ -97,6 +116,35 @@ def positions_kernel(
     tl.store(
         y + sequence * length + token, tl.load(start_positions + sequence) + token, token < length
     )
+
+
+@triton.jit
+def columns_kernel(
+    y: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr
+) -> None:
+    row, column, mask = own_tile(rows, WIDTH, BLOCK_M, BLOCK_K)
+    tl.store(y + row * WIDTH + column, row * 0 + column, mask)
+
+
+@triton.jit
+def expert_bias_kernel(
+    x: tl.tensor,
+    experts: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    X_START: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    row, column, mask = own_tile(rows, WIDTH, BLOCK_M, BLOCK_K)
+    expert = tl.minimum(tl.maximum(tl.load(experts + row, row < rows, 0), 0), EXPERTS - 1)
+    value = tl.load(x + row * X_STRIDE + X_START + column, mask).to(tl.float32)
+    value += tl.load(bias + expert * WIDTH + column, mask)
+    tl.store(y + row * WIDTH + column, value.to(y.dtype.element_ty), mask)
 
 
 @triton.jit

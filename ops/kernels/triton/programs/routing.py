@@ -50,29 +50,63 @@ def top_k_kernel(
 
 
 @triton.jit
+def groups_kernel(
+    x: tl.tensor,
+    y: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    X_START: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    KEPT: tl.constexpr,
+    BY_BEST: tl.constexpr,
+) -> None:
+    row, group = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(GROUPS))
+    member = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    at, exists = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
+    scores = tl.load(x + row * X_STRIDE + X_START + at, exists, float("-inf"))
+    merit = tl.max(scores, 1)
+    if BY_BEST == 2:
+        first = -tl.max(tl.where(scores == merit[:, None], -member, -SIZE), 1)
+        merit += tl.max(tl.where(member == first[:, None], float("-inf"), scores), 1)
+    keys = rank_keys(merit, group)
+    ahead = tl.sum((keys[None, :] > keys[:, None]).to(tl.int32), 1)
+    result = tl.where((ahead < KEPT)[:, None], scores, float("-inf"))
+    tl.store(y + row * (GROUPS * SIZE) + at, result, exists)
+
+
+@triton.jit
 def route_kernel(
     logits: tl.tensor,
-    chosen: tl.tensor,
+    experts: tl.tensor,
+    scales: tl.tensor,
     weights: tl.tensor,
     LOGITS_STRIDE: tl.constexpr,
     LOGITS_START: tl.constexpr,
     EXPERTS: tl.constexpr,
     K: tl.constexpr,
     WEIGHTING: tl.constexpr,
+    FACTOR: tl.constexpr,
+    LEAST: tl.constexpr,
 ) -> None:
     row, choice = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(K))
-    own = tl.load(chosen + row * K + choice, choice < K, float("-inf")).to(tl.float32)
+    source = logits + row * LOGITS_STRIDE + LOGITS_START
+    expert = tl.load(experts + row * K + choice, choice < K, 0)
+    own = tl.load(source + expert, choice < K, float("-inf")).to(tl.float32)
     if WEIGHTING == "sigmoid":
         weight = logistic(own)
+    elif WEIGHTING == "sigmoid_normalized":
+        weight = logistic(own)
+        weight /= tl.sum(weight, 0) + LEAST
     else:
         rivals = own
         if WEIGHTING == "softmax_of_all":
             each = tl.arange(0, triton.next_power_of_2(EXPERTS))
-            source = logits + row * LOGITS_STRIDE + LOGITS_START
             rivals = tl.load(source + each, each < EXPERTS, float("-inf")).to(tl.float32)
-        top = tl.max(own, 0)
+        top = tl.max(rivals, 0)
         weight = tl.exp(own - top) / tl.sum(tl.exp(rivals - top), 0)
-    tl.store(weights + row * K + choice, weight, choice < K)
+    if scales is not None:
+        weight *= tl.load(scales + expert)
+    tl.store(weights + row * K + choice, weight * FACTOR, choice < K)
 
 
 @triton.jit
