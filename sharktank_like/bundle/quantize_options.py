@@ -99,7 +99,8 @@ class QuantizeOptions:
             )
         if (self.group_size or self.symmetric) and not any(s.codes == INT4 for s in schemes):
             raise InputError(
-                f"--group-size and --symmetric are for the 4-bit schemes, not for {self.scheme}"
+                f"--group-size and --symmetric are for the 4-bit schemes of integers, "
+                f"not for {self.scheme}"
             )
         if self.static_activations and "smoothquant" not in self._names_in_use():
             raise InputError(

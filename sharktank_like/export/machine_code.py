@@ -17,13 +17,16 @@ from sharktank_like.bundle.manifest import MachineCode
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import logger, notice
 
-FP8_PRODUCT = "linear_fp8"
-"""How the names of the kernels begin that are written for fp8 matrix instructions."""
-
 _MATRIX_INSTRUCTION = re.compile(
-    r"\b(?:v_s?mfma\w+|v_s?wmma\w+|w?mma\.(?:sync|mma)[\w.]+|[HIQ]G?MMA\.[\w.]+)"
+    r"\b(?:v_s?mfma\w+|v_s?wmma\w+|w?mma\.(?:sync|mma)[\w.]+|[HIQO]G?MMA\.[\w.]+|UTC[HIQO]MMA[\w.]*)"
 )
-_FP8_INSTRUCTION = re.compile("fp8|f8f6f4|e4m3|E4M3")
+_AMD_FP4 = re.compile(r"(f8f6f4) .*cbsz:4 blgp:4")
+"""One instruction takes floats of 8, 6 or 4 bits, and these two modifiers tell which."""
+_INSTRUCTIONS = {
+    "fp8": re.compile("fp8|f8f6f4|e4m3|E4M3|UTCQMMA"),
+    "fp4": re.compile("e2m1|E2M1|UTCOMMA"),
+}
+"""What the kernels are written for whose names begin with `linear_fp8` or `linear_fp4`."""
 _ASYNCHRONOUS_LOAD = re.compile(r"\b(?:LDGSTS|UTMALDG|global_load_lds|buffer_load.* lds)")
 _REGISTER_BYTES = 4
 
@@ -39,17 +42,19 @@ def read_machine_code(files: Iterable[Path], chip: str) -> dict[str, MachineCode
 
 
 def warn_about(kernels: Mapping[str, MachineCode], chip: str) -> None:
-    lost = [
-        name
-        for name, code in kernels.items()
-        if name.startswith(FP8_PRODUCT)
-        and not any(map(_FP8_INSTRUCTION.search, code.matrix_instructions))
-    ]
-    if lost:
-        logger.warning(
-            "WARNING: %d fp8 products have NO fp8 matrix instructions on %s, and will be slow: %s",
-            *(len(lost), chip, ", ".join(lost)),
-        )
+    for kind, wanted in _INSTRUCTIONS.items():
+        lost = [
+            name
+            for name, code in kernels.items()
+            if name.startswith(f"linear_{kind}")
+            and not any(map(wanted.search, code.matrix_instructions))
+        ]
+        if lost:
+            logger.warning(
+                "WARNING: %d %s products have NO %s matrix instructions on %s, "
+                "and will be slow: %s",
+                *(len(lost), kind, kind, chip, ", ".join(lost)),
+            )
     if spilling := [name for name, code in kernels.items() if code.spilled_bytes]:
         notice(f"{len(spilling)} kernels spill registers on {chip}: {', '.join(spilling)}")
     if any(code.spilled_bytes is None for code in kernels.values()):
@@ -120,4 +125,4 @@ def _describe(body: str, spilled_bytes: int) -> MachineCode:
 
 
 def _matrix_instructions(body: str) -> tuple[str, ...]:
-    return tuple(sorted(set(_MATRIX_INSTRUCTION.findall(body))))
+    return tuple(sorted(set(_MATRIX_INSTRUCTION.findall(_AMD_FP4.sub(r"\1_e2m1", body)))))

@@ -40,7 +40,8 @@ GPU_TARGETS = {
         _gpu("gfx1201", "hip", "--iree-rocm-target=gfx1201", "fp8"),
         _gpu("gfx1100", "hip", "--iree-rocm-target=gfx1100"),
         _gpu("sm_120", "cuda", "--iree-cuda-target=sm_120", "fp8"),
-        # IREE has no sm_90, and there sm_89's fp8 instructions are only emulated.
+        # IREE has no sm_100 or sm_90, and there sm_89's fp8 instructions are only emulated.
+        _gpu("sm_100", "cuda", "--iree-cuda-target=sm_89"),
         _gpu("sm_90", "cuda", "--iree-cuda-target=sm_89"),
         _gpu("sm_89", "cuda", "--iree-cuda-target=sm_89", "fp8"),
         _gpu("sm_80", "cuda", "--iree-cuda-target=sm_80"),
@@ -53,6 +54,7 @@ PRODUCTS = {
     "gfx1201": {"rx9070": 16, "rx9070xt": 16, "r9700": 32},
     "gfx1100": {"rx7900xtx": 24, "rx7900xt": 20, "w7900": 48},
     "sm_120": {"rtx5090": 32, "rtx5080": 16},
+    "sm_100": {"b200": 180},
     "sm_90": {"h100": 80, "h200": 141},
     "sm_89": {"rtx4090": 24, "rtx4080": 16, "l4": 24, "l40s": 48},
     "sm_80": {"a100": 80, "rtx3090": 24},

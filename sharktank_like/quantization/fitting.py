@@ -1,5 +1,6 @@
 """Rounds one node, given what its input was like, and measures what that costs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,11 +11,15 @@ from sharktank_like.quantization.gptq import Compensation, damped_gram
 from sharktank_like.quantization.grids import GridFitter, fits_f16_scales, layout_for
 from sharktank_like.quantization.observing import Observed
 from sharktank_like.quantization.report import LayerError, QuantizationReport, relative_error
-from sharktank_like.quantization.rounding import dynamic_quantizer, grouped_tensor, round_weight
+from sharktank_like.quantization.rounding import (
+    dynamic_quantizer,
+    grouped_tensor,
+    round_weight,
+    static_quantizer,
+)
 from sharktank_like.quantization.statistics import Statistics
-from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.planes import Plane
-from sharktank_like.types.quantizers import Quantizer, StaticScaledQuantizer, scale_for
+from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor, stack
 
 
@@ -23,6 +28,8 @@ class NodeFitter:
     name: str
     scheme: Scheme
     report: QuantizationReport
+    peers: Sequence[torch.Tensor] = ()
+    """The other weights that multiply the same input."""
 
     def fit(
         self, weight: torch.Tensor, observed: Observed, factors: torch.Tensor | None
@@ -37,10 +44,12 @@ class NodeFitter:
         for number, (matrix, raw, own) in enumerate(zip(matrices, seen, factors, strict=True)):
             label = f"{self.name}[{number}]" if observed.by_expert else self.name
             statistics = raw.divided_by(own)
-            rounded, goal = self._round(matrix, statistics, fitter, label)
+            alike = (peer for peer in self.peers if peer.shape[:-2] == weight.shape[:-2])
+            peers = [peer[number] if observed.by_expert else peer for peer in alike]
+            rounded, goal = self._round(matrix, statistics, fitter, label, peers)
             parts.append(rounded)
             if raw.count:
-                plain = self._plain(matrix / own, fitter)
+                plain = self._plain(matrix / own, fitter, peers)
                 squares += _squares(rounded, quantizer, goal, statistics.sample)
                 plain_squares += _squares(plain, plain_quantizer, matrix / own, raw.sample)
         self.report.errors[self.name] = LayerError(*map(relative_error, (squares, plain_squares)))
@@ -50,8 +59,7 @@ class NodeFitter:
     def _quantizer(self, amaxes: list[torch.Tensor]) -> Quantizer | None:
         if self.scheme.inputs != "static":
             return dynamic_quantizer(self.scheme)
-        dtype, amax = parse_dtype(self.scheme.codes), torch.cat(amaxes).amax()
-        return StaticScaledQuantizer(scale=scale_for(amax, dtype), dtype=dtype)
+        return static_quantizer(self.scheme, torch.cat(amaxes).amax())
 
     def _fitter(self, weight: torch.Tensor) -> GridFitter | None:
         if self.scheme.codes != INT4:
@@ -62,20 +70,28 @@ class NodeFitter:
         self.report.fall_back(self.name, "f32 scales, as f16 cannot hold them")
         return GridFitter(layout, torch.float32)
 
-    def _plain(self, weight: torch.Tensor, fitter: GridFitter | None) -> InferenceTensor:
+    def _plain(
+        self, weight: torch.Tensor, fitter: GridFitter | None, peers: Sequence[torch.Tensor] = ()
+    ) -> InferenceTensor:
         if fitter is None:
-            return round_weight(PrimitiveTensor(weight.cpu()), self.scheme).map_planes(Plane.cached)
+            own, *others = (PrimitiveTensor(matrix.cpu()) for matrix in (weight, *peers))
+            return round_weight(own, self.scheme, others).map_planes(Plane.cached)
         grid = fitter.spanning(weight)
         return grouped_tensor(fitter.codes(weight, grid), grid, fitter)
 
     def _round(
-        self, weight: torch.Tensor, statistics: Statistics, fitter: GridFitter | None, label: str
+        self,
+        weight: torch.Tensor,
+        statistics: Statistics,
+        fitter: GridFitter | None,
+        label: str,
+        peers: Sequence[torch.Tensor],
     ) -> tuple[InferenceTensor, torch.Tensor]:
         """The rounded matrix, and the float one that it stands for."""
         if self.scheme.needs_calibration and statistics.count == 0:
             self.report.fall_back(label, "plain rounding, as no calibration token reached it")
         if fitter is None or not self.scheme.needs_calibration or statistics.count == 0:
-            return self._plain(weight, fitter), weight
+            return self._plain(weight, fitter, peers), weight
         if statistics.count < weight.shape[1]:
             self.report.fall_back(label, "strong damping, for fewer tokens than input channels")
         if not statistics.amax.all():

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sharktank_like.bundle.scheme_catalog import Scheme
+from sharktank_like.bundle.scheme_catalog import NVFP4, Scheme
 from sharktank_like.quantization.balancing import find_factors
 from sharktank_like.quantization.fitting import NodeFitter
 from sharktank_like.quantization.module_examples import Example
@@ -141,7 +141,9 @@ class _Calibrator:
 
     def plain(self, name: str, reason: str) -> Leaves:
         scheme, how = self._plan[name], "plain rounding"
-        if scheme.inputs == "static":  # a fixed scale of 0 would erase every input
+        if scheme.inputs == "static" and scheme.codes == NVFP4:  # which has no dynamic form
+            scheme, how = replace(scheme, inputs=None), f"{how} and float inputs"
+        elif scheme.inputs == "static":  # a fixed scale of 0 would erase every input
             scheme, how = replace(scheme, inputs="token"), f"{how} and a dynamic input scale"
         self._report.fall_back(_label(name), f"{how}, as {reason}")
         return materialized(rounded_node(self._found.float_leaves(name), scheme))

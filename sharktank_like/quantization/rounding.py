@@ -1,10 +1,11 @@
 """Rounds a weight to its nearest codes, on demand and a slab of rows at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from sharktank_like.bundle.scheme_catalog import INT4, Scheme
+from sharktank_like.bundle.scheme_catalog import INT4, MXFP4, NVFP4, Scheme
+from sharktank_like.quantization.fp4_rounding import round_to_mxfp4, round_to_nvfp4
 from sharktank_like.quantization.grids import BITS, Grid, GridFitter, fits_f16_scales, layout_for
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
@@ -13,29 +14,64 @@ from sharktank_like.types.layouts import WHOLE, ScaledLayout
 from sharktank_like.types.packing import pack_bits, packed_size
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
-from sharktank_like.types.quantizers import DynamicScaledQuantizer, encode, scale_for
+from sharktank_like.types.quantizers import (
+    BlockQuantizer,
+    DynamicScaledQuantizer,
+    MXFP4Quantizer,
+    NVFP4Quantizer,
+    Quantizer,
+    StaticScaledQuantizer,
+    block_amax,
+    encode,
+    global_scale_for,
+    scale_for,
+)
 from sharktank_like.types.tensors import InferenceTensor, Leaf
 
 
-def round_weight(weight: InferenceTensor, scheme: Scheme) -> InferenceTensor:
-    """Each matrix of a stack of experts has scales of its own."""
+def round_weight(
+    weight: InferenceTensor, scheme: Scheme, peers: Sequence[InferenceTensor] = ()
+) -> InferenceTensor:
+    """Each matrix of a stack of experts has scales of its own.
+
+    `peers` are the weights that multiply the same input, with which it shares a global scale.
+    """
     if scheme.codes == INT4:
         return _round_in_groups(weight, scheme)
+    if scheme.codes == MXFP4:
+        return round_to_mxfp4(weight)
+    if scheme.codes == NVFP4:
+        return round_to_nvfp4(weight, peers)
+    if scheme.block_size:
+        return _round_in_squares(weight, parse_dtype(scheme.codes), scheme.block_size)
     return _round_scaled(weight, parse_dtype(scheme.codes), scheme.weights_per_channel)
 
 
-def rounded_node(leaves: Mapping[str, Leaf], scheme: Scheme) -> dict[str, Leaf]:
+def rounded_node(
+    leaves: Mapping[str, Leaf], scheme: Scheme, peers: Sequence[InferenceTensor] = ()
+) -> dict[str, Leaf]:
     """A linear node's leaves, with its weight rounded and any dynamic quantizer added."""
     weight, quantizer = leaves["weight"], dynamic_quantizer(scheme)
     assert isinstance(weight, InferenceTensor)
-    rounded = {**leaves, "weight": round_weight(weight, scheme)}
+    rounded = {**leaves, "weight": round_weight(weight, scheme, peers)}
     return rounded if quantizer is None else {**rounded, "q_input": quantizer}
 
 
-def dynamic_quantizer(scheme: Scheme) -> DynamicScaledQuantizer | None:
+def dynamic_quantizer(scheme: Scheme) -> Quantizer | None:
     if scheme.inputs is None or scheme.inputs == "static":
         return None
-    return DynamicScaledQuantizer(dtype=parse_dtype(scheme.codes), per=scheme.inputs)
+    if scheme.inputs != "block":
+        return DynamicScaledQuantizer(dtype=parse_dtype(scheme.codes), per=scheme.inputs)
+    if scheme.block_size:
+        return BlockQuantizer(scheme.block_size, dtype=parse_dtype(scheme.codes))
+    return MXFP4Quantizer()
+
+
+def static_quantizer(scheme: Scheme, amax: torch.Tensor) -> Quantizer:
+    if scheme.codes == NVFP4:
+        return NVFP4Quantizer(scale=global_scale_for(amax))
+    dtype = parse_dtype(scheme.codes)
+    return StaticScaledQuantizer(scale=scale_for(amax, dtype), dtype=dtype)
 
 
 def grouped_tensor(codes: torch.Tensor, grid: Grid, fitter: GridFitter) -> PlanarQuantizedTensor:
@@ -65,6 +101,27 @@ def _round_scaled(
     codes = Plane(weight.shape, dtype, compute_codes, guarded=True)
     layout = ScaledLayout((1 if per_channel else WHOLE, WHOLE))
     return PlanarQuantizedTensor(weight.shape, layout, {"codes": codes, "scale": scale})
+
+
+def _round_in_squares(weight: InferenceTensor, dtype: torch.dtype, size: int) -> InferenceTensor:
+    *stack, rows, columns = weight.shape
+
+    def compute_scale() -> torch.Tensor:
+        per_row = torch.cat([block_amax(slab, size) for _, slab in weight.slabs()])
+        return scale_for(block_amax(per_row.mT, size).mT.contiguous(), dtype)
+
+    def compute_codes() -> torch.Tensor:
+        codes = torch.empty(weight.shape, dtype=dtype)
+        scales = scale.load().repeat_interleave(size, -2)[..., :rows, :]
+        for part, slab in weight.slabs():
+            spread = scales[part].repeat_interleave(size, -1)[..., :columns]
+            codes[part] = encode(slab, spread, dtype)
+        return codes
+
+    scale_shape = (*stack, -(-rows // size), -(-columns // size))
+    scale = Plane(scale_shape, torch.float32, compute_scale, guarded=True).cached()
+    planes = {"codes": Plane(weight.shape, dtype, compute_codes, guarded=True), "scale": scale}
+    return PlanarQuantizedTensor(weight.shape, ScaledLayout((size, size)), planes)
 
 
 def _round_in_groups(weight: InferenceTensor, scheme: Scheme) -> PlanarQuantizedTensor:

@@ -10,21 +10,24 @@ from sharktank_like.quantization.calibration import calibrate
 from sharktank_like.quantization.report import QuantizationReport
 from sharktank_like.quantization.rounding import rounded_node
 from sharktank_like.quantization.samples import read_samples
-from sharktank_like.quantization.selection import Plan, plan_schemes
-from sharktank_like.support.arguments import take_options
+from sharktank_like.quantization.selection import Plan, peers_of, plan_schemes
+from sharktank_like.quantization.subgraphs import subgraphs_of
+from sharktank_like.support.arguments import Lora, take_options
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.dataset import SCHEME, Dataset
 from sharktank_like.types.tensors import PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
 
-def quantize(source: Source, scheme: str | None = None, **options: Any) -> Dataset:
+def quantize(
+    source: Source, scheme: str | None = None, *, lora: Lora = None, **options: Any
+) -> Dataset:
     """Returns a new Dataset. Without calibration, its weights are rounded when they are read.
 
     The keywords are the command's flags. `override` may be a dict from patterns to schemes.
     """
     (chosen,) = take_options({"scheme": scheme, **options}, QuantizeOptions)
-    return apply_scheme(load(source), chosen)
+    return apply_scheme(load(source, lora=lora), chosen)
 
 
 def with_default_scheme(options: QuantizeOptions, dataset: Dataset) -> QuantizeOptions:
@@ -51,7 +54,7 @@ def apply_scheme(
     else:
         if options.calibration or options.calibration_samples or options.calibration_length:
             notice(f"the scheme {options.scheme} needs no calibration, so none is done")
-        theta = _round_on_demand(model.theta, plan, report)
+        theta = _round_on_demand(model, plan, report)
     for line in report.fallback_lines():
         notice(line)
     applied = {SCHEME: options.scheme} if plan and options.scheme != "none" else {}
@@ -73,10 +76,16 @@ def _cleared_for(plan: Plan, theta: Theta) -> Theta:
     return Theta(leaves)
 
 
-def _round_on_demand(theta: Theta, plan: Plan, report: QuantizationReport) -> Theta:
-    leaves = theta.flatten()
+def _round_on_demand(model: Model, plan: Plan, report: QuantizationReport) -> Theta:
+    leaves, readers = model.theta.flatten(), dict[str, list[str]]()
+    for subgraph in subgraphs_of(model.decoder):
+        for shared in subgraph.inputs:
+            nodes = [subgraph.prefix + reader for reader in shared.readers]
+            readers |= dict.fromkeys(nodes, nodes)
     for node, scheme in plan.items():
         weight = report.unmeasured[node] = leaves[f"{node}.weight"]
-        for key, leaf in rounded_node({"weight": weight}, scheme).items():
+        others = peers_of(node, readers.get(node, ()), plan)
+        peers = [model.theta.tensor(other, "weight") for other in others]
+        for key, leaf in rounded_node({"weight": weight}, scheme, peers).items():
             leaves[f"{node}.{key}"] = leaf
     return Theta(leaves)

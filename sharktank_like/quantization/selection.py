@@ -47,6 +47,11 @@ def choose_schemes(
     return {layer: name for layer, name in names.items() if layer not in excluded}
 
 
+def peers_of(node: str, readers: Iterable[str], plan: Plan) -> list[str]:
+    """The other readers of a node's input that have its scheme."""
+    return [other for other in readers if other != node and plan.get(other) == plan[node]]
+
+
 def is_excluded(node: str, options: QuantizeOptions) -> bool:
     return any(_matching(pattern, [node]) for pattern in options.exclude)
 

@@ -7,6 +7,8 @@ FP4 = torch.float4_e2m1fn_x2
 LARGEST_FP4 = 6.0
 MX_BLOCK, NV_BLOCK = 32, 16
 MX_SCALE, NV_SCALE = torch.float8_e8m0fnu, torch.float8_e4m3fn
+MX_ROUNDING = 2**21
+"""Added to the bits of an f32, it carries into the exponent from a mantissa of 1.75 up."""
 SMALLEST_NV_SCALE = 2.0**-9
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 """By a code's three low bits. The fourth is its sign."""
@@ -33,7 +35,7 @@ def nearest_fp4(x: torch.Tensor) -> torch.Tensor:
 
 def mx_scale(amax: torch.Tensor) -> torch.Tensor:
     """The power of two that takes an f32 `amax` to at least 3.5 and below 7."""
-    return _binade((amax.view(torch.int32) + 2**21).view(torch.float32)) / 4
+    return _binade((amax.view(torch.int32) + MX_ROUNDING).view(torch.float32)) / 4
 
 
 def nv_scale(amax: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:

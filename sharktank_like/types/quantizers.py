@@ -34,6 +34,13 @@ def global_scale_for(amax: torch.Tensor) -> torch.Tensor:
     return scale_for(amax.float() / fp4.LARGEST_FP4, fp4.NV_SCALE)
 
 
+def block_amax(x: torch.Tensor, length: int) -> torch.Tensor:
+    """As f32, the largest magnitude in each `length` elements of the last axis."""
+    length = min(length, x.shape[-1])
+    padded = functional.pad(x.abs(), (0, -x.shape[-1] % length))
+    return padded.unflatten(-1, (-1, length)).amax(-1).float()
+
+
 def encode(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The nearest codes to `x / scale`. Ties go to even, and large values saturate."""
     scaled = (x.float() / scale).clamp_(-largest_code(dtype), largest_code(dtype))
@@ -201,12 +208,7 @@ class BlockQuantizer(Quantizer):
         return cls(record["length"], dtype=parse_dtype(record["dtype"]), name=name)
 
     def _block_scales(self, x: torch.Tensor) -> torch.Tensor:
-        return scale_for(self._block_amax(x), self.dtype)
-
-    def _block_amax(self, x: torch.Tensor) -> torch.Tensor:
-        length = min(self.length, x.shape[-1])
-        padded = functional.pad(x.abs(), (0, -x.shape[-1] % length))
-        return padded.unflatten(-1, (-1, length)).amax(-1).float()
+        return scale_for(block_amax(x, self.length), self.dtype)
 
     def _spread(self, scales: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         return scales.repeat_interleave(min(self.length, x.shape[-1]), -1)[..., : x.shape[-1]]
@@ -217,18 +219,23 @@ class FP4Quantizer(BlockQuantizer):
 
     code_types = (fp4.FP4,)
     layout: ClassVar[Layout]
+    scale_dtype: ClassVar[torch.dtype]
 
     def __init__(self, *, name: str = "") -> None:
         super().__init__(self.layout.planes()["scale"].block[-1], dtype=fp4.FP4, name=name)
 
-    @abstractmethod
-    def scale_planes(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
-        """All the layout's planes but the codes."""
+    def packed_codes(self, x: torch.Tensor) -> torch.Tensor:
+        return pack_bits(fp4.encode_fp4(x.float() / self.scale_of(x)), 4)
+
+    def stored_scales(self, x: torch.Tensor) -> torch.Tensor:
+        return self._own_scales(block_amax(x, self.length)).to(self.scale_dtype)
 
     def quantize(self, x: torch.Tensor) -> PlanarQuantizedTensor:
         require_type(x, torch.Tensor, "x", "a torch tensor")
-        codes = pack_bits(fp4.encode_fp4(x.float() / self.scale_of(x)), 4)
-        return PlanarQuantizedTensor(x.shape, self.layout, {"codes": codes, **self.scale_planes(x)})
+        planes = {"codes": self.packed_codes(x), "scale": self.stored_scales(x)}
+        if "scale" in self.planes:
+            planes["global_scale"] = self.planes["scale"].load().repeat(*x.shape[:-2], 1, 1)
+        return PlanarQuantizedTensor(x.shape, self.layout, planes)
 
     def describe(self) -> str:
         return f"to {self.layout.describe()}"
@@ -236,27 +243,31 @@ class FP4Quantizer(BlockQuantizer):
     def to_record(self) -> dict[str, Any]:
         return {"layout": self.layout.kind}
 
+    @abstractmethod
+    def _own_scales(self, amax: torch.Tensor) -> torch.Tensor:
+        """The blocks' scales as f32, without the global one."""
+
 
 class MXFP4Quantizer(FP4Quantizer):
     """Each 32 channels of a token get a power of two, from their amax."""
 
-    layout = MXFP4Layout()
-
-    def scale_planes(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"scale": self._block_scales(x).to(fp4.MX_SCALE)}
+    layout, scale_dtype = MXFP4Layout(), fp4.MX_SCALE
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
         return cls(name=name)
 
     def _block_scales(self, x: torch.Tensor) -> torch.Tensor:
-        return fp4.mx_scale(self._block_amax(x)).clamp(min=SMALLEST_SCALE)
+        return self._own_scales(block_amax(x, self.length))
+
+    def _own_scales(self, amax: torch.Tensor) -> torch.Tensor:
+        return fp4.mx_scale(amax).clamp(min=SMALLEST_SCALE)
 
 
 class NVFP4Quantizer(FP4Quantizer):
     """Each 16 channels of a token get an e4m3fn scale, from their amax. `scale` multiplies all."""
 
-    layout = NVFP4Layout()
+    layout, scale_dtype = NVFP4Layout(), fp4.NV_SCALE
 
     def __init__(self, *, scale: float | torch.Tensor, name: str = "") -> None:
         super().__init__(name=name)
@@ -268,16 +279,15 @@ class NVFP4Quantizer(FP4Quantizer):
     def scale(self) -> torch.Tensor:
         return self.planes["scale"].load().squeeze(0)
 
-    def scale_planes(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
-        scales = fp4.nv_scale(self._block_amax(x), self.scale).to(fp4.NV_SCALE)
-        return {"scale": scales, "global_scale": self.scale.repeat(*x.shape[:-2], 1, 1)}
-
     @classmethod
     def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
         return cls(scale=planes["scale"].load(), name=name)
 
     def _block_scales(self, x: torch.Tensor) -> torch.Tensor:
-        return fp4.nv_scale(self._block_amax(x), self.scale) * self.scale
+        return self._own_scales(block_amax(x, self.length)) * self.scale
+
+    def _own_scales(self, amax: torch.Tensor) -> torch.Tensor:
+        return fp4.nv_scale(amax, self.scale)
 
 
 def _static_scales(scale: float | torch.Tensor) -> Plane:

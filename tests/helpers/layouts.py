@@ -4,7 +4,13 @@ import torch
 
 import sharktank_like as stl
 from sharktank_like import ops
-from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
+from sharktank_like.types.layouts import (
+    WHOLE,
+    GroupedLayout,
+    MXFP4Layout,
+    NVFP4Layout,
+    ScaledLayout,
+)
 from sharktank_like.types.packing import pack_bits
 from tests.helpers.common import FP8
 
@@ -26,6 +32,8 @@ LAYOUTS = {  # the layout, and the type of its codes
     ),
     "int3 in supergroups": (GroupedLayout(3, 16, center=4, supergroup=256), torch.uint8),
     "int6 in supergroups": (GroupedLayout(6, 16, center=32, supergroup=256), torch.uint8),
+    "mxfp4": (MXFP4Layout(), torch.uint8),
+    "nvfp4": (NVFP4Layout(), torch.uint8),
 }
 
 
@@ -34,7 +42,7 @@ def random_tensor(name, shape, seed=0):
     layout, code_type = LAYOUTS[name]
     generator = torch.Generator().manual_seed(seed)
     two_level = getattr(layout, "supergroup", None)
-    spread = {FP8: 64, torch.int8: 74}.get(code_type) or 2**layout.bits / 3
+    spread = {FP8: 64, torch.int8: 74}.get(code_type) or 2 ** layout.planes()["codes"].bits / 3
     step = shape[-1] ** -0.5 / spread / (8 if two_level else 1)
     planes = {}
     for key, spec in layout.planes().items():
@@ -46,7 +54,10 @@ def random_tensor(name, shape, seed=0):
         elif key == "codes" and code_type != torch.uint8:
             data = ((uniform - 0.5) * 254).to(code_type)
         elif key in ("codes", "zero"):
-            data = (uniform * 2**layout.bits).to(torch.uint8)
+            data = (uniform * 2 ** layout.planes()["codes"].bits).to(torch.uint8)
+        elif spec.dtype:
+            size = step if name == "mxfp4" else step / 100 if key == "global_scale" else 100
+            data = ((uniform * 3 + 0.3) * size).to(spec.dtype)
         elif two_level and key in ("scale", "offset"):
             data = (uniform * 16).to(torch.uint8 if spec.bits < 8 else torch.int8)
         else:

@@ -19,15 +19,20 @@ from sharktank_like.ops.kernels.cpu.packed import BLOCK, PackedPanels, as_groupe
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Strip
 from sharktank_like.ops.kernels.cpu.rounding import scale_of_row
 from sharktank_like.ops.kernels.cpu.x86 import instruction
-from sharktank_like.ops.kernels.shared.elements import nearest_code
+from sharktank_like.ops.kernels.shared.channels import is_scaled_per_channel
+from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, nearest_code
 from sharktank_like.ops.kernels.shared.formulas import scale_from_amax
 from sharktank_like.ops.registry import Target
+from sharktank_like.types.fp4 import FP4, MAGNITUDES
 from sharktank_like.types.quantizers import BlockQuantizer, Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
 _NIBBLE, _LARGEST_INPUT, _LARGEST_INT16 = 4, 127, 32767
 LONGEST_STEP = 128
 """Columns that are summed as integers, if neither the weights nor the input changes scale."""
+_FP4_CENTER = 12
+_FP4_INTEGERS = [_FP4_CENTER + sign * int(2 * size) for sign in (1, -1) for size in MAGNITUDES]
+"""Twice a 4-bit float is an integer. By code, these are made unsigned."""
 
 
 def has_integer_product(target: Target, weight: InferenceTensor) -> bool:
@@ -35,6 +40,15 @@ def has_integer_product(target: Target, weight: InferenceTensor) -> bool:
     if layout is None or layout.has_index or weight.dtype.is_floating_point:
         return False
     return "avx2" in target.features
+
+
+def takes_blocks(weight: InferenceTensor, quantizer: Quantizer) -> bool:
+    """Whether the input changes scale only between steps."""
+    if not isinstance(quantizer, BlockQuantizer):
+        return True
+    is_long = is_scaled_per_channel(weight) and weight.shape[-1] % quantizer.length == 0
+    fits = quantizer.length == BLOCK or (is_long and quantizer.length in (2 * BLOCK, LONGEST_STEP))
+    return fits and getattr(weight, "origin", (0,))[-1] % BLOCK == 0
 
 
 class IntegerArithmetic(Arithmetic):
@@ -49,13 +63,16 @@ class IntegerArithmetic(Arithmetic):
         self._has_vnni = "avx512vnni" in panels.codes.trace.target.features
         self._block = quantizer.length if isinstance(quantizer, BlockQuantizer) else None
         self.columns_per_step = panels.unit
-        if panels.scales is not None:
+        if not panels.has_groups:
             self.columns_per_step = self._block or math.gcd(panels.depth, LONGEST_STEP)
+        self._is_fp4 = panels.code_type == FP4
+        self._center = _FP4_CENTER if self._is_fp4 else panels.layout.center
+        self._largest_code = max(_FP4_INTEGERS) if self._is_fp4 else 2**panels.layout.bits - 1
         self._quads = self.columns_per_step // QUAD
         # AVX2 sums pairs of products in 16 bits, which whole bytes would overflow.
         self._parts = 2 if panels.layout.bits == 8 and not self._has_vnni else 1
         self._is_symmetric = not (panels.layout.has_zero or panels.layout.has_offset)
-        self._factor_count = 0 if panels.scales is not None else 1 if self._is_symmetric else 2
+        self._factor_count = 0 if not panels.has_groups else 1 if self._is_symmetric else 2
         self.fields_per_step = self._parts * self._quads + self._factor_count
         self.most_rows = 6 if self._has_vnni and self._is_symmetric else 4
         self.decodes = self._parts > 1 or self._factor_count > 0
@@ -104,15 +121,19 @@ class IntegerArithmetic(Arithmetic):
     def _offset_term(self, scale: Value, sum_of_codes: Value) -> Value:
         """With a symmetric layout, it is the integer that a dot product starts from."""
         if self._is_symmetric:
-            return (sum_of_codes * -self.panels.layout.center).to("i32").view("f32")
+            return (sum_of_codes * -self._center).to("i32").view("f32")
         return scale * sum_of_codes
 
     def _field(self, strip: Strip, block: Value, first_quad: int, number: int) -> Value:
         part, quad = divmod(number, self._quads)
         if part == self._parts:
-            return self.panels.factors(strip, block * BLOCK + first_quad * QUAD)[quad]
+            factor = self.panels.factors(strip, block * BLOCK + first_quad * QUAD)[quad]
+            return factor * (0.5 / SHRINKAGE[FP4]) if self._is_fp4 else factor
         blocks, quad = divmod(first_quad + quad, BLOCK // QUAD)
         word = self.panels.quad(strip, block + blocks, quad)
+        if self._is_fp4:
+            table = strip.code.vector(_FP4_INTEGERS * (word.lanes // QUAD), "i8")
+            return instruction("avx2.pshuf.b", "i8", table, word.view("i8")).view("i32")
         return word if self._parts == 1 else (word >> _NIBBLE * part) & 0x0F0F0F0F
 
     def _add_in_32_bits(
@@ -129,7 +150,7 @@ class IntegerArithmetic(Arithmetic):
         self, dots: list[Value], fields: Fields, inputs: Sequence[Memory]
     ) -> list[Value]:
         """Adds up as many quads as 16 bits are sure to hold, and widens only their sum."""
-        largest_code = 2 ** (self.panels.layout.bits // self._parts) - 1
+        largest_code = self._largest_code >> _NIBBLE * (self._parts - 1)
         together = min(self._quads, _LARGEST_INT16 // (2 * largest_code * _LARGEST_INPUT))
         for part, first in itertools.product(range(self._parts), range(0, self._quads, together)):
             pairs: list[Value] = []

@@ -9,7 +9,11 @@ from sharktank_like import ops
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, FloatArithmetic
 from sharktank_like.ops.kernels.cpu.dispatch import per_row
-from sharktank_like.ops.kernels.cpu.integers import IntegerArithmetic, has_integer_product
+from sharktank_like.ops.kernels.cpu.integers import (
+    IntegerArithmetic,
+    has_integer_product,
+    takes_blocks,
+)
 from sharktank_like.ops.kernels.cpu.packed import PackedPanels, as_grouped
 from sharktank_like.ops.kernels.cpu.pairs import PairArithmetic, has_pair_product
 from sharktank_like.ops.kernels.cpu.panels import QUAD, DensePanels, Panels, Strip, is_dense
@@ -17,7 +21,7 @@ from sharktank_like.ops.kernels.cpu.product import Product
 from sharktank_like.ops.kernels.cpu.tokenwise import elementwise
 from sharktank_like.ops.kernels.shared.channels import PANEL, for_experts, has_known_layout
 from sharktank_like.ops.registry import Target
-from sharktank_like.types.quantizers import Quantizer
+from sharktank_like.types.quantizers import BlockQuantizer, Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
 _DECODE_MOST_TOKENS = 8
@@ -42,8 +46,10 @@ def _arithmetic(target: Target, weight: InferenceTensor, quantizer: Quantizer | 
     if quantizer is None:
         return "vector"
     if quantizer.dtype == torch.int8:
-        return "int8" if has_integer_product(target, weight) else "vector"
-    return "pairs" if has_pair_product(target, weight) else "vector"
+        fits = has_integer_product(target, weight) and takes_blocks(weight, quantizer)
+        return "int8" if fits else "vector"
+    is_per_row = not isinstance(quantizer, BlockQuantizer)
+    return "pairs" if is_per_row and has_pair_product(target, weight) else "vector"
 
 
 def _form(

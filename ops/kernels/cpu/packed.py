@@ -23,12 +23,14 @@ from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Quad, Strip, as_
 from sharktank_like.ops.kernels.shared.channels import (
     PANEL,
     Channels,
+    is_fp4,
     is_scaled_per_channel,
     round_up,
 )
 from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, from_stored
 from sharktank_like.ops.kernels.shared.formulas import group_factors
-from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
+from sharktank_like.types.fp4 import FP4
+from sharktank_like.types.layouts import WHOLE, FP4Layout, GroupedLayout, ScaledLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import CODE_TYPES
@@ -45,6 +47,8 @@ def as_grouped(weight: InferenceTensor) -> GroupedLayout | None:
     layout = getattr(weight, "layout", None)
     if isinstance(layout, ScaledLayout) and weight.dtype in CODE_TYPES:
         layout = GroupedLayout(8, layout.block[-1], center=128 if weight.dtype == torch.int8 else 0)
+    elif isinstance(layout, FP4Layout):
+        layout = GroupedLayout(4, layout.planes()["scale"].block[-1])
     fits = isinstance(layout, GroupedLayout) and (
         layout.has_index or layout.group % SMALLEST_GROUP == 0
     )
@@ -56,6 +60,8 @@ class PackedPanels(Panels):
         first, layout = weights[0], as_grouped(weights[0])
         assert isinstance(first, PlanarQuantizedTensor) and layout is not None
         self.layout, self.channels, self._like = layout, Channels.of(weights), first
+        self.code_type = FP4 if is_fp4(first) else first.dtype
+        self.has_groups = not is_scaled_per_channel(first)
         self.lead = first.origin[-1] % BLOCK  # so that blocks begin where groups do
         self.depth = round_up(self.lead + first.shape[-1], BLOCK)
         self.unit = SMALLEST_GROUP if layout.group % BLOCK else BLOCK
@@ -65,9 +71,11 @@ class PackedPanels(Panels):
         keys = [
             key
             for key in first.planes
-            if key != "codes" and not (key == "offset" and self._shares_a_byte)
+            if key not in ("codes", "global_scale")
+            and not (key == "offset" and self._shares_a_byte)
         ]
-        if is_scaled_per_channel(first):
+        self.scales = self.channels.global_scales(trace, weights)
+        if not self.has_groups:
             self.scales, keys = self.channels.scales(trace, weights, 1), []
         self._planes = {key: self._parameter(trace, key, weights) for key in keys}
 
@@ -109,7 +117,7 @@ class PackedPanels(Panels):
 
     def factors(self, strip: Strip, k: Value) -> tuple[Value, Value]:
         """The scale and the offset at a column."""
-        if self.scales is not None:
+        if not self.has_groups:
             one = strip.code.constant(1, "f32", strip.lanes)
             return one, one * -self.layout.center
         column = (k - self.lead).at_least(0).at_most(self._like.shape[-1] - 1)
@@ -123,7 +131,8 @@ class PackedPanels(Panels):
             return strip.start(stored).load(place, strip.lanes)
 
         scale, offset = group_factors(self.layout, plane)
-        return scale * SHRINKAGE.get(self._like.dtype, 1), offset
+        scale_type = self._like.planes["scale"].dtype
+        return scale * (SHRINKAGE.get(self.code_type, 1) * SHRINKAGE.get(scale_type, 1)), offset
 
     def _group(self, strip: Strip, key: str, column: Value) -> Value:
         spec = self.layout.planes()[key]
@@ -136,6 +145,8 @@ class PackedPanels(Panels):
 
     def _as_float(self, word: Value) -> Value:
         """The code in each word's lowest byte."""
+        if self.code_type == FP4:
+            return from_stored(word, FP4)
         if self._like.dtype.is_floating_point:
             return from_stored(word.to("i8"), self._like.dtype)
         return (word & 0xFF).to("f32")

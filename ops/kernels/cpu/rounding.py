@@ -6,11 +6,13 @@ from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row, per_workgroup
+from sharktank_like.ops.kernels.cpu.memory import Memory
 from sharktank_like.ops.kernels.cpu.paging import locate
+from sharktank_like.ops.kernels.shared.blocks import block_scale
 from sharktank_like.ops.kernels.shared.elements import nearest_code
 from sharktank_like.ops.kernels.shared.formulas import dynamic_scale
 from sharktank_like.ops.paging import Batch
-from sharktank_like.types.quantizers import DynamicScaledQuantizer, Quantizer
+from sharktank_like.types.quantizers import BlockQuantizer, DynamicScaledQuantizer, Quantizer
 
 
 @ops.amax.kernel("cpu")
@@ -41,11 +43,22 @@ def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None)
     result = trace.new(x.shape, torch.float32)
     with per_row(trace, "quantize", x) as (code, row):
         source, output = code.read(x).row(row), code.write(result).row(row)
-        scale = scale_of_row(code, x, row, quantizer, amax)
-        for column, lanes in code.chunks(x.width, code.lanes):
-            codes = nearest_code(source.load(column, lanes) / scale, quantizer.dtype)
-            output.store(column, codes * scale)
+        if isinstance(quantizer, BlockQuantizer):
+            for start, length in code.chunks(x.width, quantizer.length):
+                largest = code.amax_of(source + start, length)
+                scale = block_scale(trace, quantizer, largest, lambda p: code.item(p, 0))
+                _round(code, source + start, output + start, length, scale, quantizer.dtype)
+        else:
+            scale = scale_of_row(code, x, row, quantizer, amax)
+            _round(code, source, output, x.width, scale, quantizer.dtype)
     return result
+
+
+def _round(
+    code: CpuDispatch, source: Memory, output: Memory, width: int, scale: Value, dtype: torch.dtype
+) -> None:
+    for column, lanes in code.chunks(width, code.lanes):
+        output.store(column, nearest_code(source.load(column, lanes) / scale, dtype) * scale)
 
 
 def scale_of_row(

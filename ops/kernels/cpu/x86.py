@@ -6,6 +6,7 @@ from sharktank_like.ops.emit.mlir import Value, type_of
 FEATURES = {
     "avx2.pmadd.ub.sw": "avx2",
     "avx2.pmadd.wd": "avx2",
+    "avx2.pshuf.b": "avx2",
     "avx512.vpdpbusd.512": "avx512vnni",
     "avx512.vpermi2var.qi.512": "avx512vbmi",
     "vdpbf16ps": "avx512bf16",

@@ -9,16 +9,17 @@ from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Symbol, Trace
 from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute
-from sharktank_like.ops.kernels.gpu.rounding import row_scales
+from sharktank_like.ops.kernels.gpu.rounding import rounded_in_blocks, row_scales
 from sharktank_like.ops.kernels.gpu.weights import Matrices, Stacked, laid_out
 from sharktank_like.ops.kernels.shared.channels import (
     has_known_layout,
+    is_fp4,
     is_scaled_per_channel,
     round_up,
 )
 from sharktank_like.ops.kernels.shared.elements import nearest_code, to_stored
 from sharktank_like.ops.registry import Target
-from sharktank_like.types.quantizers import Quantizer
+from sharktank_like.types.quantizers import BlockQuantizer, FP4Quantizer, Quantizer
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
 TILE_ROWS = 16
@@ -26,7 +27,11 @@ TILE_ROWS = 16
 
 _FP8_ELEMENTS = {torch.float8_e4m3fn: "f8E4M3FN", torch.float8_e4m3fnuz: "f8E4M3FNUZ"}
 FORMS = {
-    **dict.fromkeys(["matrix_fp8", "matrix_float", "matrix_decoded_integers"]),
+    **dict.fromkeys(
+        ["matrix_fp8", "matrix_float", "matrix_decoded_integers", "matrix_decoded_fp4"]
+    ),
+    "matrix_emulated_fp4": "these 4-bit inputs get no 4-bit matrix instructions here, "
+    "and are decoded for float products",
     "matrix_decoded_fp8": "these 8-bit weights get no fp8 matrix instructions here, "
     "and are decoded inside float products",
     "matrix_rounded_float": "these weights are rounded to the type of the activations",
@@ -46,10 +51,15 @@ def product_form(
         return "matrix_float" if is_exact else "matrix_rounded_float"
     if not has_known_layout(weight):
         return None
+    if is_fp4(weight):
+        return (
+            "matrix_emulated_fp4" if isinstance(quantizer, FP4Quantizer) else "matrix_decoded_fp4"
+        )
     if not weight.dtype.is_floating_point:
         return "matrix_decoded_integers"
     both_e4m3 = quantizer is not None and weight.dtype == quantizer.dtype == torch.float8_e4m3fn
-    is_native = both_e4m3 and is_scaled_per_channel(weight) and "fp8" in target.features
+    scales_wait = is_scaled_per_channel(weight) and not isinstance(quantizer, BlockQuantizer)
+    is_native = both_e4m3 and scales_wait and "fp8" in target.features
     return "matrix_fp8" if is_native else "matrix_decoded_fp8"
 
 
@@ -63,6 +73,8 @@ def matrix_product(
     amax: Symbol | None,
     dtype: torch.dtype | None,
 ) -> list[Symbol]:
+    if isinstance(quantizer, BlockQuantizer):
+        x, quantizer = rounded_in_blocks(x, quantizer, x.dtype), None
     matrices = laid_out(trace, weights, x.dtype)
     rows = x.count_rows() if x.fixed_rows is None else round_up(x.fixed_rows, TILE_ROWS)
     scales = None if quantizer is None else row_scales(trace, x, quantizer, amax, rows)

@@ -7,10 +7,11 @@ from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch, compute, reduce_rows
 from sharktank_like.ops.kernels.gpu.paging import Token
+from sharktank_like.ops.kernels.shared.blocks import block_scale
 from sharktank_like.ops.kernels.shared.elements import nearest_code
 from sharktank_like.ops.kernels.shared.formulas import dynamic_scale
 from sharktank_like.ops.paging import Batch
-from sharktank_like.types.quantizers import DynamicScaledQuantizer, Quantizer
+from sharktank_like.types.quantizers import BlockQuantizer, DynamicScaledQuantizer, Quantizer
 
 
 @ops.token_amax.kernel("gpu")
@@ -34,6 +35,8 @@ def amax(trace: Trace, x: Symbol, batch: Batch | None) -> Symbol:
 
 @ops.quantize.kernel("gpu")
 def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None) -> Symbol:
+    if isinstance(quantizer, BlockQuantizer):
+        return rounded_in_blocks(x, quantizer, torch.float32)
     scales = row_scales(trace, x, quantizer, amax, x.count_rows())
 
     def element(code: GpuDispatch, row: Value, column: Value) -> Value:
@@ -41,6 +44,24 @@ def quantize(trace: Trace, x: Symbol, quantizer: Quantizer, amax: Symbol | None)
         return nearest_code(code.at(x, row, column) / scale, quantizer.dtype) * scale
 
     return compute(trace, "quantize", x.shape, torch.float32, element)
+
+
+def rounded_in_blocks(x: Symbol, quantizer: BlockQuantizer, dtype: torch.dtype) -> Symbol:
+    """The values that the codes stand for, as `dtype`."""
+    trace, length = x.trace, min(quantizer.length, x.width)
+    blocks = quantizer.block_count(x.width)
+
+    def magnitude(code: GpuDispatch, block: Value, inside: Value) -> Value:
+        column = (block % blocks * length + inside).at_most(x.width - 1)
+        return code.at(x, block // blocks, column).math("absf")
+
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
+        largest = code.item(amax, row * blocks + column // length)
+        scale = block_scale(trace, quantizer, largest, lambda p: code.item(p, 0))
+        return nearest_code(code.at(x, row, column) / scale, quantizer.dtype) * scale
+
+    amax = reduce_rows(trace, "block_amax", (*x.shape[:-1], blocks), length, "max", magnitude)
+    return compute(trace, "quantize", x.shape, dtype, element)
 
 
 def row_scales(

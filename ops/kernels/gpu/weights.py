@@ -10,15 +10,18 @@ from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.gpu.dispatch import GpuDispatch
 from sharktank_like.ops.kernels.shared.channels import (
     Channels,
+    has_known_layout,
+    is_fp4,
     is_scaled_per_channel,
     pad_columns,
     round_up,
 )
-from sharktank_like.ops.kernels.shared.elements import SHRINKAGE
+from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, from_stored
 from sharktank_like.ops.kernels.shared.formulas import group_factors
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import dtype_name
-from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
+from sharktank_like.types.fp4 import FP4
+from sharktank_like.types.layouts import WHOLE, GroupedLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor
@@ -28,8 +31,8 @@ DEPTH_MULTIPLE = 32
 
 
 def is_grouped(weight: InferenceTensor) -> bool:
-    layout = getattr(weight, "layout", None)
-    return isinstance(layout, ScaledLayout | GroupedLayout) and not is_scaled_per_channel(weight)
+    is_quantized = isinstance(weight, PlanarQuantizedTensor) and has_known_layout(weight)
+    return is_quantized and not is_scaled_per_channel(weight)
 
 
 class Stacked:
@@ -85,18 +88,20 @@ def to_fnuz(codes: torch.Tensor) -> torch.Tensor:
 
 
 class Grouped:
-    """Any scaled or grouped layout: the planes just as the dataset has them."""
+    """Any other layout: the planes just as the dataset has them."""
 
     def __init__(self, trace: Trace, weight: PlanarQuantizedTensor) -> None:
         self.weight, self.weights, self.channels = weight, [weight], Channels.of([weight])
         self.depth = round_up(weight.shape[-1], DEPTH_MULTIPLE)
-        self.planes = {key: self._parameter(trace, key) for key in weight.planes}
+        keys = [key for key in weight.planes if key != "global_scale"]
+        self.planes = {key: self._parameter(trace, key) for key in keys}
+        self._global_scales = self.channels.global_scales(trace, self.weights)
 
-    def scales(self, *, of_codes: bool) -> None:
-        return None
+    def scales(self, *, of_codes: bool) -> Symbol | None:
+        return self._global_scales
 
     def unscaled(self, code: GpuDispatch, channel: Value, column: Value, expert: Size = 0) -> Value:
-        """The whole value, as nothing is left for `scales`. Padding repeats the edge."""
+        """The value without any global scale. Padding repeats the edge."""
         layout, (rows, columns) = self.weight.layout, self.weight.shape[-2:]
         channel = channel.at_most(rows - 1) if rows < self.channels.count else channel
         column = column.at_most(columns - 1) if columns < self.depth else column
@@ -107,7 +112,9 @@ class Grouped:
         if isinstance(layout, GroupedLayout):
             scale, offset = group_factors(layout, plane)
             return plane("codes").fma(scale, offset)
-        return plane("codes") * SHRINKAGE.get(self.weight.dtype, 1) * plane("scale")
+        code_type = FP4 if is_fp4(self.weight) else self.weight.dtype
+        scale = plane("scale") * SHRINKAGE.get(self.weight.planes["scale"].dtype, 1)
+        return plane("codes") * SHRINKAGE.get(code_type, 1) * scale
 
     def _parameter(self, trace: Trace, key: str) -> Symbol:
         return trace.parameter(key, lambda weight: weight.planes[key], self.weight)
@@ -135,7 +142,8 @@ class Grouped:
         if 8 % spec.bits:  # a code may run on into the next byte
             following = code.raw(plane, row, (first_bit // 8 + 1).at_most(plane.width - 1))
             window = window | (following.to("i32", signed=False) << 8)
-        return ((window >> (first_bit % 8).to("i32")) & (2**spec.bits - 1)).to("f32")
+        field = (window >> (first_bit % 8).to("i32")) & (2**spec.bits - 1)
+        return from_stored(field, FP4) if is_fp4(self.weight) else field.to("f32")
 
 
 Matrices = Stacked | Grouped

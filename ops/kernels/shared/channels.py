@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
+from sharktank_like.types.layouts import WHOLE, FP4Layout, GroupedLayout, ScaledLayout
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import CODE_TYPES
@@ -46,18 +46,25 @@ class Channels:
             padded.append(functional.pad(bits, (0, 0, 0, padding)) if padding else bits)
         return (torch.cat(padded, -2) if len(padded) > 1 else padded[0]).view(parts[0].dtype)
 
-    def scales(self, trace: Trace, weights: Sequence[InferenceTensor], factor: float) -> Symbol:
-        """f32 [..., count], for weights that are scaled per channel or per tensor."""
+    def scales(
+        self, trace: Trace, weights: Sequence[InferenceTensor], factor: float, key: str = "scale"
+    ) -> Symbol:
+        """f32 [..., count], from a plane that has a value per channel or per tensor."""
 
         def pack(*tensors: PlanarQuantizedTensor) -> Plane:
             def load() -> torch.Tensor:
-                parts = [tensor.rows_of_plane("scale").float() * factor for tensor in tensors]
+                parts = [tensor.rows_of_plane(key).float() * factor for tensor in tensors]
                 return self.stack(parts)[..., 0]
 
             shape = (*tensors[0].shape[:-2], self.count)
             return Plane(shape, torch.float32, load)
 
-        return trace.parameter(f"scales*{factor:g}", pack, *weights)
+        return trace.parameter(f"{key}s*{factor:g}", pack, *weights)
+
+    def global_scales(self, trace: Trace, weights: Sequence[InferenceTensor]) -> Symbol | None:
+        """NVFP4's, which can wait until a product is summed."""
+        has_any = "global_scale" in weights[0].planes
+        return self.scales(trace, weights, 1, "global_scale") if has_any else None
 
     def biases(self, trace: Trace, biases: Sequence[InferenceTensor | None]) -> Symbol | None:
         """f32 [count], from the first of `biases`, with zeros for the matrices that have none."""
@@ -90,7 +97,12 @@ def pad_columns(data: torch.Tensor, width: int) -> torch.Tensor:
 def has_known_layout(weight: InferenceTensor) -> bool:
     """Any other is a user's, and is left to their kernel or to the op's definition."""
     layout = getattr(weight, "layout", None)
-    return isinstance(weight, PrimitiveTensor) or isinstance(layout, ScaledLayout | GroupedLayout)
+    is_ours = isinstance(layout, ScaledLayout | GroupedLayout | FP4Layout)
+    return isinstance(weight, PrimitiveTensor) or is_ours
+
+
+def is_fp4(weight: InferenceTensor) -> bool:
+    return isinstance(getattr(weight, "layout", None), FP4Layout)
 
 
 def is_scaled_per_channel(weight: InferenceTensor) -> bool:

@@ -8,11 +8,12 @@ import torch
 from sharktank_like.ops.emit.mlir import Value
 from sharktank_like.ops.emit.tracing import ELEMENT_TYPES
 from sharktank_like.types.dtypes import largest_code
+from sharktank_like.types.fp4 import FP4, MX_SCALE
 
-SHRINKAGE = {torch.float8_e4m3fn: 256.0, torch.float8_e4m3fnuz: 128.0}
+SHRINKAGE = {torch.float8_e4m3fn: 256.0, torch.float8_e4m3fnuz: 128.0, FP4: 16384.0}
 """`from_stored` gives these types' values divided by this. Callers fold it into a scale."""
 
-_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e4m3fnuz: 3, torch.float8_e5m2: 2}
+_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e4m3fnuz: 3, torch.float8_e5m2: 2, FP4: 1}
 _F32_EXPONENT_MASK = 0x7F800000
 
 
@@ -27,6 +28,11 @@ def from_stored(raw: Value, dtype: torch.dtype) -> Value:
         return (raw.to("i32", signed=False) << 16).view("f32")
     if dtype == torch.float8_e5m2:
         return (raw.to("i16") << 8).view("f16").to("f32")
+    if dtype == MX_SCALE:
+        return (raw.to("i32", signed=False) << 23).view("f32")
+    if dtype == FP4:  # in the lowest bits; seem becomes the f16 s000eem000000000
+        half = raw.to("i16")
+        return (((half & 7) << 9) | ((half & 8) << 12)).view("f16").to("f32")
     if dtype in SHRINKAGE:
         # seeeemmm becomes the f16 s0eeeemmm0000000. Going through f16 keeps subnormal codes,
         # which as f32 denormals IREE's workers would flush to zero.
@@ -56,8 +62,13 @@ def nearest_code(x: Value, dtype: torch.dtype) -> Value:
     x = x.at_most(largest_code(dtype)).at_least(-largest_code(dtype))
     if not dtype.is_floating_point:
         return x.math("roundeven")
-    magnitude = x.math("absf").at_least(torch.finfo(dtype).smallest_normal)
-    exponent = magnitude.view("i32") & _F32_EXPONENT_MASK
-    binade, reciprocal = exponent.view("f32"), (0x7F000000 - exponent).view("f32")
+    smallest_normal = 1 if dtype == FP4 else torch.finfo(dtype).smallest_normal
+    power = binade(x.math("absf").at_least(smallest_normal))
+    reciprocal = (0x7F000000 - power.view("i32")).view("f32")
     steps = 2.0 ** _MANTISSA_BITS[dtype]
-    return (x * (reciprocal * steps)).math("roundeven") * (binade * (1 / steps))
+    return (x * (reciprocal * steps)).math("roundeven") * (power * (1 / steps))
+
+
+def binade(x: Value) -> Value:
+    """The largest power of two that is at most an f32's magnitude."""
+    return (x.view("i32") & _F32_EXPONENT_MASK).view("f32")

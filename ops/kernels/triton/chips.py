@@ -21,6 +21,9 @@ class Tiles(NamedTuple):
     """How many steps' loads are in flight."""
 
 
+_FP4_TILES = Tiles(128, 128, 128, 8, 3)  # sm_100 scales no fewer than 128 channels
+
+
 @dataclass(frozen=True)
 class Chip:
     driver: str
@@ -38,10 +41,14 @@ class Chip:
     batch: Tiles
     """For the few rows of a batch in decode."""
     attention: Tiles
+    fp4: tuple[str, ...] = ()
+    """The layouts that its 4-bit matrix instructions take."""
+    fp4_tiles: Tiles = _FP4_TILES
 
 
 _KIB = 1024
 _E4M3, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+_MX, _MX_AND_NV = ("mxfp4",), ("mxfp4", "nvfp4")
 
 _HOPPER = (  # wgmma takes no fewer than 64 channels
     (Tiles(128, 128, 128, 8, 4), Tiles(64, 64, 128, 4, 4)),
@@ -69,11 +76,14 @@ _RDNA = (
 )
 
 CHIPS = {
-    "gfx950": Chip("hip", "gfx950", 64, 256, 160 * _KIB, _E4M3, *_CDNA),
+    "gfx950": Chip(
+        "hip", "gfx950", 64, 256, 160 * _KIB, _E4M3, *_CDNA, _MX, Tiles(128, 128, 128, 4, 2)
+    ),
     "gfx942": Chip("hip", "gfx942", 64, 304, 64 * _KIB, _FNUZ, *_CDNA),
     "gfx1201": Chip("hip", "gfx1201", 32, 56, 64 * _KIB, _E4M3, *_RDNA),
     "gfx1100": Chip("hip", "gfx1100", 32, 96, 64 * _KIB, None, *_RDNA),
-    "sm_120": Chip("cuda", 120, 32, 170, 99 * _KIB, _E4M3, *_AMPERE),
+    "sm_120": Chip("cuda", 120, 32, 170, 99 * _KIB, _E4M3, *_AMPERE, _MX_AND_NV),
+    "sm_100": Chip("cuda", 100, 32, 148, 227 * _KIB, _E4M3, *_HOPPER, _MX_AND_NV),
     "sm_90": Chip("cuda", 90, 32, 132, 227 * _KIB, _E4M3, *_HOPPER),
     "sm_89": Chip("cuda", 89, 32, 128, 99 * _KIB, _E4M3, *_AMPERE),
     "sm_80": Chip("cuda", 80, 32, 108, 99 * _KIB, None, *_AMPERE),  # an RTX 3090's memory

@@ -38,6 +38,8 @@ _NARROW_FLOATS = {
     "fp8e4nv": ml_dtypes.float8_e4m3fn,
     "fp8e4b8": ml_dtypes.float8_e4m3fnuz,
 }
+_FP4_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+_FP4_PAIRS = np.array([(low, high) for high in _FP4_VALUES for low in _FP4_VALUES])
 _UNWRITTEN = 0xFF  # NaN in every float type, so that a launch which leaves a gap shows
 _BUILDER = interpreter.interpreter_builder
 _numpy_type = functools.cache(interpreter._get_np_dtype)
@@ -100,7 +102,9 @@ def running() -> Iterator[None]:
         # A type stands for itself here. Older interpreters' lists of them lack fnuz.
         stack.enter_context(mock.patch.object(tl.dtype, "to_ir", lambda kind, builder: kind))
         options = replace(_BUILDER.options, sanitize_overflow=False)
-        stack.enter_context(mock.patch.multiple(_BUILDER, options=options, **_REPLACEMENTS))
+        stack.enter_context(
+            mock.patch.multiple(_BUILDER, create=True, options=options, **_REPLACEMENTS)
+        )
         stack.enter_context(_RECORDER.catching_the_rest())
         yield
 
@@ -197,6 +201,20 @@ def _dot(a: Any, b: Any, sums: Any, *_: Any) -> Any:
     return TensorHandle(product + sums.data, sums.dtype.scalar)
 
 
+def _dot_scaled(a: Any, a_scales: Any, _: Any, b: Any, b_scales: Any, *rest: Any) -> Any:
+    """For e2m1 on both sides, packed along the sum. Older interpreters have none."""
+    sums = rest[-1]
+    product = _scaled_fp4(a.data, a_scales) @ _scaled_fp4(b.data.T, b_scales).T
+    return TensorHandle(product + sums.data, sums.dtype.scalar)
+
+
+def _scaled_fp4(packed: NDArray[np.uint8], scales: Any) -> NDArray[np.float32]:
+    is_e8m0 = scales.dtype.scalar.is_int()
+    factors = scales.data.view(ml_dtypes.float8_e8m0fnu if is_e8m0 else ml_dtypes.float8_e4m3fn)
+    values = _FP4_PAIRS.take(packed, 0).reshape(*factors.shape, -1)
+    return (values * factors.astype(np.float32)[..., None]).reshape(len(packed), -1)
+
+
 def _splat(result: Any, value: Any) -> Any:
     return TensorHandle(np.broadcast_to(value.data.reshape(()), result.shape), value.dtype.scalar)
 
@@ -217,6 +235,7 @@ _REPLACEMENTS: dict[str, Any] = {
     "cast_impl": _cast,
     "create_addptr": _add_pointer,
     "create_dot": _dot,
+    "create_dot_scaled": _dot_scaled,
     "create_erf": _erf,
     "create_fma": _fma,
     "create_fp_to_fp": _cast,

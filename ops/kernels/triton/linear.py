@@ -12,26 +12,37 @@ from sharktank_like.bundle.manifest import TOKENS_PER_CALL
 from sharktank_like.ops.emit.mlir import Size
 from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Symbol, Trace
 from sharktank_like.ops.kernels.gpu.linear import FORMS, product_form
-from sharktank_like.ops.kernels.shared.channels import (
-    for_experts,
-    has_known_layout,
-    is_scaled_per_channel,
-)
-from sharktank_like.ops.kernels.triton.chips import Tiles
+from sharktank_like.ops.kernels.shared.channels import for_experts, has_known_layout
+from sharktank_like.ops.kernels.triton.chips import CHIPS, Tiles
 from sharktank_like.ops.kernels.triton.launch import chip_of, count_tiles, launch, strided
+from sharktank_like.ops.kernels.triton.operands import (
+    Operand,
+    multiplies_codes,
+    multiplies_fp4,
+    operand_for,
+)
 from sharktank_like.ops.kernels.triton.programs import product, routing
-from sharktank_like.ops.kernels.triton.rounding import rounded
-from sharktank_like.ops.kernels.triton.tiles import matrix_tiles, row_tiles, streaming_tiles
+from sharktank_like.ops.kernels.triton.tiles import (
+    fp4_tiles,
+    matrix_tiles,
+    row_tiles,
+    streaming_tiles,
+)
 from sharktank_like.ops.kernels.triton.weights import Matrix, laid_out
 from sharktank_like.ops.registry import Target
 from sharktank_like.ops.tokenwise import Activation
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
-_OPERANDS = ELEMENT_TYPES | dict.fromkeys((torch.float8_e4m3fn, torch.float8_e4m3fnuz), "fp8")
+_OPERANDS = ELEMENT_TYPES | {
+    torch.float8_e4m3fn: "fp8",
+    torch.float8_e4m3fnuz: "fp8",
+    torch.uint8: "fp4",
+}
 _FORMS = FORMS | {
+    "matrix_fp4": None,
     "matrix_indexed_groups": "these weights' columns are in no order, so each looks up its own "
-    "scale, which is slow"
+    "scale, which is slow",
 }
 _ROWS_PER_SORT_STEP = 1024
 _COLUMNS_PER_LOOKUP = 256
@@ -88,7 +99,7 @@ class OpenProduct:
             "UNIT": self.matrix.unit,
         }
         form = "gemv" if tiles.m == 1 else "linear"  # `compile` reads this name
-        size = f"{x.fixed_rows or 'L'}x{channels}x{x.width}"
+        size = f"{x.fixed_rows or 'L'}x{channels}x{self.matrix.arguments['INPUTS']}"
         launch(
             x.trace,
             f"{form}_{_OPERANDS[x.dtype]}_{size}",
@@ -100,10 +111,17 @@ class OpenProduct:
         )
 
 
-def _form(target: Target, weights: Sequence[InferenceTensor], **arguments: Any) -> str | None:
-    if has_known_layout(weights[0]) and "group_index" in weights[0].planes:
+def _form(
+    target: Target, weights: Sequence[InferenceTensor], quantizer: Quantizer | None, **rest: Any
+) -> str | None:
+    weight, chip = weights[0], CHIPS[target.name]
+    if multiplies_fp4(chip, weight, quantizer):
+        return "matrix_fp4"
+    if multiplies_codes(chip, weight, quantizer) and weight.dtype.is_floating_point:
+        return "matrix_fp8"
+    if has_known_layout(weight) and "group_index" in weight.planes:
         return "matrix_indexed_groups"
-    return product_form(target, weights=weights, **arguments)
+    return product_form(target, weights=weights, quantizer=quantizer, **rest)
 
 
 @ops.fused_linear.kernel_forms("triton", _form, _FORMS)
@@ -117,15 +135,14 @@ def matrix_product(
     dtype: torch.dtype | None,
     experts: Symbol | None = None,
 ) -> list[Symbol]:
-    operand, stacks = x, math.prod(weights[0].shape[:-2])
-    matrices = laid_out(trace, weights, x.dtype)
-    arguments: dict[str, Any] = {}
-    if quantizer is not None:
-        in_codes = _multiplies_codes(trace, weights[0], quantizer)
-        operand, scales = rounded(x, quantizer, amax, matrices[0].dtype if in_codes else x.dtype)
-        is_halved = in_codes and operand.dtype != quantizer.dtype  # e4m3fn's bits, read as fnuz
-        arguments = {"x_scales": scales, "X_FACTOR": 2 if is_halved else 1}
+    stacks, as_codes = (
+        math.prod(weights[0].shape[:-2]),
+        multiplies_codes(chip_of(trace), weights[0], quantizer),
+    )
     is_streamed = x.fixed_rows is not None and x.fixed_rows <= stacks
+    matrices = laid_out(trace, weights, x.dtype, as_codes=as_codes)
+    operand = operand_for(x, weights[0], quantizer, amax, is_streamed=is_streamed)
+    arguments = dict(operand.arguments)
     if experts is not None:
         arguments |= {"experts": experts} if is_streamed else _sorted_rows(experts, stacks)
 
@@ -136,27 +153,25 @@ def matrix_product(
         own = arguments | {"bias": matrix.channels.biases(trace, biases[len(results) :])}
         output = trace.new((*x.shape[:-1], width), dtype or x.dtype)
         tiles = _choose_tiles(operand, matrix, stacks, is_streamed)
-        results += trace.begin(OpenProduct(operand, matrix, stacks, tiles, own, output)).parts
+        results += trace.begin(OpenProduct(operand.x, matrix, stacks, tiles, own, output)).parts
     return results
 
 
 ops.expert_linear.kernel_forms("triton", _form, _FORMS)(for_experts(matrix_product))
 
 
-def _multiplies_codes(trace: Trace, weight: InferenceTensor, quantizer: Quantizer) -> bool:
-    """Whether matrix instructions take both sides' codes as they are."""
-    native = (torch.int8, torch.float8_e4m3fn) if chip_of(trace).fp8 else (torch.int8,)
-    return is_scaled_per_channel(weight) and weight.dtype == quantizer.dtype in native
-
-
-def _choose_tiles(x: Symbol, matrix: Matrix, stacks: int, is_streamed: bool) -> Tiles:
+def _choose_tiles(operand: Operand, matrix: Matrix, stacks: int, is_streamed: bool) -> Tiles:
+    x, depth = operand.x, matrix.arguments["INPUTS"]
     chip, channels = chip_of(x.trace), matrix.channels.count
     rows = math.prod(size if isinstance(size, int) else TOKENS_PER_CALL for size in x.shape[:-1])
     if is_streamed:
-        return streaming_tiles(chip, rows, channels, x.width, matrix.unit)
-    is_decoded = matrix.dtype != x.dtype
-    each = -(-rows // stacks)
-    return matrix_tiles(chip, each, stacks, channels, x.width, x.dtype.itemsize, is_decoded)
+        return streaming_tiles(chip, rows, channels, depth, matrix.unit)
+    each, is_decoded = -(-rows // stacks), matrix.dtype != x.dtype
+    if x.dtype == torch.uint8:
+        return fp4_tiles(chip, each, stacks)
+    return matrix_tiles(
+        chip, each, stacks, channels, depth, x.dtype.itemsize, is_decoded, operand.step
+    )
 
 
 def _sorted_rows(experts: Symbol, count: int) -> dict[str, Symbol]:

@@ -2,7 +2,7 @@
 
 from sharktank_like.ops.kernels.triton.chips import Chip, Tiles
 
-_LEAST_ROWS, _LEAST_DEPTH = 16, 32  # of a matrix instruction
+_LEAST_ROWS, LEAST_DEPTH = 16, 32  # of a matrix instruction
 _FULL = 0.8  # the share of a chip's processors that counts as filling it
 _STREAMING_THREADS, _STREAMED_WEIGHTS = 128, 16384  # the second is for each step
 _WAVES = 3  # workgroups to a processor, which hide one another's waits for memory
@@ -21,7 +21,7 @@ def streaming_tiles(chip: Chip, rows: int, channels: int, depth: int, unit: int)
     Where a tile is as wide as one load by each thread, no thread waits for another in the loop.
     """
     weights = min(_STREAMED_WEIGHTS, 16 * _STREAMING_THREADS * unit)
-    k = min(max(_LEAST_DEPTH, power_of_two(depth)), _STREAMING_THREADS * unit)
+    k = min(max(LEAST_DEPTH, power_of_two(depth)), _STREAMING_THREADS * unit)
     n = min(weights // k, power_of_two(channels))
     while n > 4 and depth > k and rows * channels < n * _WAVES * chip.processors:
         n //= 2
@@ -29,9 +29,19 @@ def streaming_tiles(chip: Chip, rows: int, channels: int, depth: int, unit: int)
 
 
 def matrix_tiles(
-    chip: Chip, rows: int, stacks: int, channels: int, depth: int, itemsize: int, is_decoded: bool
+    chip: Chip,
+    rows: int,
+    stacks: int,
+    channels: int,
+    depth: int,
+    itemsize: int,
+    is_decoded: bool,
+    step: int = 0,
 ) -> Tiles:
-    """For `rows` rows on each of `stacks` matrices, with operands of `itemsize` bytes."""
+    """For `rows` rows on each of `stacks` matrices, with operands of `itemsize` bytes.
+
+    With `step`, at most that many columns are summed at a time, and then scaled and added.
+    """
     choices = chip.decoded if is_decoded else chip.prefill
     if itemsize == 4:  # no matrix instructions take f32, so sums and operands crowd the registers
         choices = (Tiles(32, 32, 128, 4, 2),)
@@ -49,8 +59,15 @@ def matrix_tiles(
     tiles = next(filter(fills, choices), choices[-1])
     return tiles._replace(
         m=min(tiles.m, max(_LEAST_ROWS, power_of_two(rows))),
-        k=max(_LEAST_DEPTH, min(tiles.k // itemsize, power_of_two(depth))),
+        k=max(LEAST_DEPTH, min(tiles.k // itemsize, power_of_two(depth), step or tiles.k)),
     )
+
+
+def fp4_tiles(chip: Chip, rows: int, stacks: int) -> Tiles:
+    """For 4-bit matrix instructions. They take no fewer channels or columns, so only rows fit."""
+    tiles = chip.fp4_tiles
+    most = min(tiles.m, 64) if stacks > 1 else tiles.m
+    return tiles._replace(m=min(most, max(2 * _LEAST_ROWS, power_of_two(rows))), k=2 * tiles.k)
 
 
 def attention_tiles(chip: Chip, rows: int, head_dim: int, itemsize: int) -> Tiles:

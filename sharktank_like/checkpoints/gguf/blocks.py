@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from sharktank_like.types.layouts import GroupedLayout, Layout, ScaledLayout
+from sharktank_like.types.fp4 import MX_SCALE, NV_SCALE
+from sharktank_like.types.layouts import (
+    GroupedLayout,
+    Layout,
+    MXFP4Layout,
+    NVFP4Layout,
+    ScaledLayout,
+)
 from sharktank_like.types.packing import pack_bits
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane, Shape
@@ -24,6 +31,8 @@ class BlockType:
 
     def read(self, blocks: Plane, shape: Shape, name: str) -> PlanarQuantizedTensor:
         planes = {key: self._plane(key, blocks, shape) for key in self.fields}
+        if isinstance(self.layout, NVFP4Layout):  # a file may hold another, as a tensor of its own
+            planes["global_scale"] = Plane.of(torch.ones(*shape[:-2], 1, 1))
         return PlanarQuantizedTensor(shape, self.layout, planes, name=name)
 
     def _plane(self, key: str, blocks: Plane, shape: Shape) -> Plane:
@@ -82,6 +91,12 @@ def _six_bit_factors(which: int) -> Field:
         return torch.cat([first & 63, last], 1).view(torch.int8)
 
     return read
+
+
+def _nvfp4_scales(blocks: torch.Tensor) -> torch.Tensor:
+    """GGUF's have no sign, and the code that is e4m3fn's NaN stands for 0."""
+    codes = blocks[:, :4]
+    return (codes & 0x7F).where(codes != 0x7F, 0).view(NV_SCALE)
 
 
 _TWO_LEVELS = {
@@ -148,4 +163,8 @@ BLOCK_TYPES = {
             "super_scale": _half(208),
         },
     ),
+    "MXFP4": BlockType(
+        MXFP4Layout(), {"codes": _striped(1, 32, 4, 16), "scale": _stored(0, 1, MX_SCALE)}
+    ),
+    "NVFP4": BlockType(NVFP4Layout(), {"codes": _striped(4, 64, 4, 8), "scale": _nvfp4_scales}),
 }

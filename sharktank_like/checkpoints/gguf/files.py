@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from sharktank_like.checkpoints.gguf.blocks import BLOCK_TYPES
+from sharktank_like.checkpoints.gguf.global_scales import with_global_scales
 from sharktank_like.support import irpa, limits
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.limits import require_at_most
@@ -91,7 +92,7 @@ def read_parts(path: Path) -> tuple[dict[str, Any], dict[str, InferenceTensor]]:
         )
     tensors = {name: _read_tensor(name, *tensor) for name, tensor in stored.items()}
     _notice_decoded(stored.values())
-    return metadata, tensors
+    return metadata, with_global_scales(tensors)
 
 
 def _read_part(data: irpa.Bytes, stored: dict[str, _Stored]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from sharktank_like.checkpoints.quantized import compressed, eetq, fp8, gptq
+from sharktank_like.checkpoints.quantized import compressed, eetq, fp4, fp8, gptq, modelopt
 from sharktank_like.checkpoints.quantized.modules import Reader, read_modules
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.support.files import read_json
@@ -16,7 +16,8 @@ _METHODS: dict[str, Callable[[Settings], Reader]] = {
     "fbgemm_fp8": fp8.fbgemm,
     "fp8": fp8.plain,
     "gptq": gptq.gptq,
-    "modelopt": fp8.modelopt,
+    "modelopt": modelopt.modelopt,
+    "mxfp4": fp4.gpt_oss,
     "quark": fp8.quark,
 }
 SIDE_FILES = {

@@ -6,22 +6,34 @@ from dataclasses import dataclass
 
 import torch
 
-from sharktank_like.checkpoints.quantized import scales, targets
+from sharktank_like.checkpoints.quantized import fp4, scales, targets
 from sharktank_like.checkpoints.quantized.fp8 import read_block
 from sharktank_like.checkpoints.quantized.gptq import grouped_weight, take_index
 from sharktank_like.checkpoints.quantized.modules import Reader, StoredModule
 from sharktank_like.checkpoints.quantized.words import unpack_words, word_count, words_to_bytes
 from sharktank_like.models.families.settings import Settings
+from sharktank_like.types.fp4 import FP4, MX_BLOCK, NV_BLOCK
 from sharktank_like.types.layouts import GroupedLayout
 from sharktank_like.types.packing import pack_bits, packed_size
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane, Shape
-from sharktank_like.types.quantizers import DynamicScaledQuantizer
+from sharktank_like.types.quantizers import (
+    BlockQuantizer,
+    DynamicScaledQuantizer,
+    MXFP4Quantizer,
+    NVFP4Quantizer,
+    Quantizer,
+)
 
 _CODE_TYPES = {"float": scales.FP8, "int": torch.int8}
 _BYTES = (*scales.FP8_TYPES, torch.int8)
 _FORMATS = ("float-quantized", "int-quantized", "pack-quantized", "naive-quantized")
-_LINEAR_SCALES = ("weight_scale", "weight_zero_point", "input_scale", "input_zero_point")
+_FP4_FORMATS = {MX_BLOCK: "mxfp4-pack-quantized", NV_BLOCK: "nvfp4-pack-quantized"}
+_LINEAR_SCALES = tuple(
+    f"{part}_{kind}"
+    for part in ("weight", "input")
+    for kind in ("scale", "global_scale", "zero_point")
+)
 _CACHE_STRATEGIES = ("tensor", "attn_head", "channel")
 _CACHE_SCALES = tuple(
     f"{part}_{kind}" for part in ("q", "k", "v", "kv", "output") for kind in ("scale", "zero_point")
@@ -115,18 +127,42 @@ def _read_group(group: Settings, config: Settings) -> _Group:
         group.refuse("output_activations", "only the outputs that go to the KV cache are rounded")
     if "weights" not in group:  # it may be for attention, whose inputs have other strategies
         return _Group(None, inputs)
-    labelled = group if "format" in group else config
-    labelled.choice("format", dict.fromkeys((*_FORMATS, "mixed-precision")), _FORMATS[0])
     weights = group.section("weights")
+    formats = [_FP4_FORMATS[_fp4_block(weights)]] if _is_fp4(weights) else _FORMATS
+    labelled = group if "format" in group else config
+    labelled.choice("format", dict.fromkeys((*formats, "mixed-precision")), formats[0])
+    if inputs is not None:
+        _check_inputs(inputs)
+    if _is_fp4(weights):
+        return _Group(_Weights(FP4, 4, (1, _fp4_block(weights)), True), inputs)
     dtype, bits = _code_type(weights), weights.size("num_bits", 8, most=8)
     if bits < (8 if dtype == scales.FP8 else 2):
-        weights.refuse("num_bits", "floats have 8 bits, and integers 2 to 8")
+        weights.refuse("num_bits", "floats have 4 or 8 bits, and integers 2 to 8")
     if dtype == scales.FP8:
         weights.expect(symmetric=True)
-    if inputs is not None:
+    return _Group(_Weights(dtype, bits, _block(weights), weights.flag("symmetric", True)), inputs)
+
+
+def _is_fp4(arguments: Settings) -> bool:
+    return _code_type(arguments) == scales.FP8 and arguments.get("num_bits") == 4
+
+
+def _fp4_block(arguments: Settings) -> int:
+    """Its size tells NVFP4, whose strategy has a global scale, from MXFP4."""
+    is_nvfp4 = _strategy(arguments, ("group", "tensor_group")) == "tensor_group"
+    size = NV_BLOCK if is_nvfp4 else MX_BLOCK
+    arguments.expect(symmetric=True, group_size=size)
+    return size
+
+
+def _check_inputs(inputs: Settings) -> None:
+    if not _is_fp4(inputs):
         _activation_type(inputs)
         _input_strategy(inputs)
-    return _Group(_Weights(dtype, bits, _block(weights), weights.flag("symmetric", True)), inputs)
+        return
+    dynamic = "local" if _fp4_block(inputs) == NV_BLOCK else True
+    if inputs.get("dynamic") != dynamic:
+        inputs.refuse("dynamic", f"only {dynamic!r} is, for 4-bit floats in such blocks")
 
 
 def _strategy(arguments: Settings, supported: tuple[str, ...]) -> str:
@@ -160,21 +196,31 @@ def _activation_type(activations: Settings) -> torch.dtype:
 
 
 def _read_inputs(module: StoredModule, inputs: Settings | None) -> None:
-    if inputs is None:
-        return
+    if inputs is not None:
+        _check_inputs(inputs)
+        module.leaves["q_input"] = _take_quantizer(module, inputs)
+
+
+def _take_quantizer(module: StoredModule, inputs: Settings) -> Quantizer:
+    if _is_fp4(inputs):
+        if _fp4_block(inputs) == MX_BLOCK:
+            return MXFP4Quantizer()
+        scale = fp4.take_global_scale(module, "input_global_scale", divides=True)
+        return NVFP4Quantizer(scale=scale)
     dtype, strategy = _activation_type(inputs), _input_strategy(inputs)
     if not inputs.flag("dynamic", False):
         _require_one_scale(module, "input_scale")
-        module.leaves["q_input"] = scales.take_quantizer(module, "input_scale", dtype)
-    elif strategy == "tensor":
-        module.leaves["q_input"] = DynamicScaledQuantizer(dtype=dtype, per="tensor")
-    else:
-        module.leaves["q_input"] = DynamicScaledQuantizer(dtype=dtype)
-        if strategy == "group":
-            module.notices.append(scales.COARSER_INPUTS)
+        return scales.take_quantizer(module, "input_scale", dtype)
+    if strategy == "group":
+        if str(inputs.get("scale_dtype")).endswith("uint8"):
+            inputs.refuse("scale_dtype", "only 4-bit floats are scaled by powers of two")
+        return BlockQuantizer(inputs.size("group_size"), dtype=dtype)
+    return DynamicScaledQuantizer(dtype=dtype, per="tensor" if strategy == "tensor" else "token")
 
 
 def _read_weight(module: StoredModule, group: _Weights) -> PlanarQuantizedTensor:
+    if group.dtype == FP4:
+        return _read_fp4_weight(module, group)
     shape, codes = _take_codes(module, group)
     scale = scales.take_scale(module, "weight_scale", shape, group.block, any_axis=False)
     planes = {"codes": codes, "scale": scale}
@@ -194,6 +240,14 @@ def _read_weight(module: StoredModule, group: _Weights) -> PlanarQuantizedTensor
         for key in planes.keys() & {"scale", "zero"}:
             planes[key] = planes[key].map(lambda data: data[rows], (shape[0], scale.shape[1]))
     return grouped_weight(shape, GroupedLayout(group.bits, group.block[1]), planes)
+
+
+def _read_fp4_weight(module: StoredModule, group: _Weights) -> PlanarQuantizedTensor:
+    scales.drop_zero_point(module, "weight_zero_point")
+    if group.block[1] == MX_BLOCK:
+        return fp4.take_mxfp4(module, "weight_packed")
+    global_scale = fp4.take_global_scale(module, "weight_global_scale", divides=True)
+    return fp4.take_nvfp4(module, "weight_packed", global_scale)
 
 
 def _take_codes(module: StoredModule, group: _Weights) -> tuple[Shape, Plane]:

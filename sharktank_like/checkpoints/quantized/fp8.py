@@ -1,4 +1,4 @@
-"""The fp8 formats: fbgemm, the method `fp8`, Quark and ModelOpt.
+"""The fp8 formats: fbgemm, the method `fp8` and Quark.
 
 Their lists of layers to skip are not read: the tensors that are present tell the same.
 """
@@ -14,7 +14,7 @@ from sharktank_like.checkpoints.quantized.modules import FLOATS, Reader, StoredM
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Shape
-from sharktank_like.types.quantizers import DynamicScaledQuantizer, encode
+from sharktank_like.types.quantizers import BlockQuantizer, DynamicScaledQuantizer, encode
 
 _QUARK_TYPES = {"fp8_e4m3": scales.FP8, "fp8_e5m2": torch.float8_e5m2}
 _QUARK_SCOPES: dict[str, Literal["tensor", "token"]] = {
@@ -23,7 +23,6 @@ _QUARK_SCOPES: dict[str, Literal["tensor", "token"]] = {
 }
 _QUARK_BLOCKS = {"per_tensor": scales.PER_TENSOR, "per_channel": scales.PER_ROW}
 _USUAL_BLOCK = (128, 128)
-_MODELOPT_IS_STATIC = {"FP8": True, "FP8_PER_CHANNEL_PER_TOKEN": False}
 
 
 def fbgemm(config: Settings) -> Reader:
@@ -31,7 +30,7 @@ def fbgemm(config: Settings) -> Reader:
     inputs = DynamicScaledQuantizer(dtype=scales.FP8, amax_bound=bound)
 
     def read(module: StoredModule) -> None:
-        if _read_weight(module, scales.PER_ROW):
+        if read_weight(module, scales.PER_ROW):
             module.leaves.pop("input_scale_ub", None)  # a buffer that repeats the config's bound
             module.leaves["q_input"] = inputs
         for key in ("gate_up_proj", "down_proj"):
@@ -49,27 +48,9 @@ def plain(config: Settings) -> Reader:
 
     def read(module: StoredModule) -> None:
         block = _USUAL_BLOCK if is_left_out and _has_usual_blocks(module) else stated
-        if _read_weight(module, block, "weight_scale_inv" if block else "weight_scale"):
-            _read_inputs(module, is_static)
-            if block and not is_static:
-                module.notices.append(scales.COARSER_INPUTS)
+        if read_weight(module, block, "weight_scale_inv" if block else "weight_scale"):
+            read_inputs(module, is_static, block)
         scales.read_cache_scales(module)
-
-    return read
-
-
-def modelopt(config: Settings) -> Reader:
-    is_static = config.choice("quant_algo", _MODELOPT_IS_STATIC)
-    config.expect(kv_cache_quant_algo="FP8")
-    config.section("kv_cache_scheme").expect(num_bits=8, type="float")
-    has_cache = "kv_cache_quant_algo" in config or "kv_cache_scheme" in config
-
-    def read(module: StoredModule) -> None:
-        if _read_weight(module, scales.PER_TENSOR if is_static else scales.PER_ROW):
-            _read_inputs(module, is_static)
-        scales.read_cache_scales(module)
-        if has_cache and module.name.endswith(".k_proj") and "q_cache" not in module:
-            module.notices.append("no KV scales are stored, so the cache stays in floats")
 
     return read
 
@@ -104,7 +85,7 @@ def _quark_layer(layer: Settings) -> Reader:
     def read(module: StoredModule) -> None:
         if "weight_scale" in module and module.holds("weight", FLOATS):
             _round_fake_weight(module, weight_type, block)
-        elif not _read_weight(module, block):
+        elif not read_weight(module, block):
             return
         scales.drop_zero_point(module, "weight_zero_point")
         if "input_tensors" in layer:
@@ -131,9 +112,7 @@ def _has_usual_blocks(module: StoredModule) -> bool:
     return len(shape) == 2 and counts == scales.block_counts(shape, _USUAL_BLOCK) != (1, 1)
 
 
-def _read_weight(
-    module: StoredModule, block: Shape | None, usual_key: str = "weight_scale"
-) -> bool:
+def read_weight(module: StoredModule, block: Shape | None, usual_key: str = "weight_scale") -> bool:
     """Whether the module is quantized. `weight_scale_inv` multiplies too, despite its name."""
     key = "weight_scale_inv" if "weight_scale_inv" in module else usual_key
     if key not in module and not module.holds("weight", scales.FP8_TYPES):
@@ -144,10 +123,15 @@ def _read_weight(
     return True
 
 
-def _read_inputs(module: StoredModule, is_static: bool) -> None:
+def read_inputs(module: StoredModule, is_static: bool, block: Shape | None = None) -> None:
+    """Dynamic inputs are scaled in blocks as wide as the weight's, if it has any."""
     key = "activation_scale" if "activation_scale" in module else "input_scale"
-    static = scales.take_quantizer(module, key, scales.FP8) if is_static else None
-    module.leaves["q_input"] = static or DynamicScaledQuantizer(dtype=scales.FP8)
+    if is_static:
+        module.leaves["q_input"] = scales.take_quantizer(module, key, scales.FP8)
+    elif block:
+        module.leaves["q_input"] = BlockQuantizer(block[1], dtype=scales.FP8)
+    else:
+        module.leaves["q_input"] = DynamicScaledQuantizer(dtype=scales.FP8)
 
 
 def _round_fake_weight(module: StoredModule, dtype: torch.dtype, block: Shape) -> None:

@@ -14,7 +14,6 @@ from sharktank_like.types.quantizers import StaticScaledQuantizer
 FP8 = torch.float8_e4m3fn
 FP8_TYPES = (FP8, torch.float8_e4m3fnuz, torch.float8_e5m2)
 PER_TENSOR, PER_ROW = (WHOLE, WHOLE), (1, WHOLE)
-COARSER_INPUTS = "activations get one scale per token, where the checkpoint asks for one per group"
 
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 _CACHE_SCALES = {  # by where they are stored: the projections that they belong to

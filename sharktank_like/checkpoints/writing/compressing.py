@@ -8,10 +8,24 @@ from sharktank_like.checkpoints.quantized.modules import StoredModule
 from sharktank_like.checkpoints.quantized.scales import FP8, PER_ROW, PER_TENSOR, with_sign_of
 from sharktank_like.checkpoints.quantized.words import pack_words, word_count
 from sharktank_like.models.families.settings import Options
-from sharktank_like.types.layouts import WHOLE, GroupedLayout, ScaledLayout
+from sharktank_like.types.layouts import (
+    WHOLE,
+    FP4Layout,
+    GroupedLayout,
+    Layout,
+    NVFP4Layout,
+    ScaledLayout,
+)
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane, Shape
-from sharktank_like.types.quantizers import DynamicScaledQuantizer, StaticScaledQuantizer
+from sharktank_like.types.quantizers import (
+    BlockQuantizer,
+    DynamicScaledQuantizer,
+    FP4Quantizer,
+    NVFP4Quantizer,
+    Quantizer,
+    StaticScaledQuantizer,
+)
 from sharktank_like.types.tensors import Leaf, PrimitiveTensor
 
 _TYPES = {FP8: "float", torch.int8: "int"}
@@ -29,7 +43,12 @@ def compress(module: StoredModule) -> Options | None:
             module.refuse("rounds its input, but not its weight")
         return None
     del module.leaves["weight"]
-    group = _compress_weight(module, weight, has_inputs=inputs is not None)
+    if isinstance(weight.layout, FP4Layout):
+        group = _compress_fp4(module, weight)
+    else:
+        group = _compress_weight(module, weight, has_inputs=inputs is not None)
+    if isinstance(inputs, BlockQuantizer):
+        _require_whole_blocks(module, inputs.length, weight.shape[1])
     return group | {"input_activations": inputs and _compress_inputs(module, inputs)}
 
 
@@ -45,18 +64,56 @@ def _compress_inputs(module: StoredModule, quantizer: Leaf) -> Options:
     if isinstance(quantizer, StaticScaledQuantizer):
         module.leaves["input_scale"] = PrimitiveTensor(quantizer.scale.view(1))
         return _rounding(module, quantizer) | {"strategy": "tensor"}
+    if isinstance(quantizer, NVFP4Quantizer):
+        module.leaves["input_global_scale"] = PrimitiveTensor(1 / quantizer.scale.view(1))
+        return _fp4_rounding(quantizer.layout) | {"dynamic": "local"}
+    if isinstance(quantizer, FP4Quantizer):
+        return _fp4_rounding(quantizer.layout) | {"dynamic": True}
+    if isinstance(quantizer, BlockQuantizer):
+        return _rounding(module, quantizer) | _strategy((1, quantizer.length)) | {"dynamic": True}
     assert isinstance(quantizer, DynamicScaledQuantizer)
     if quantizer.amax_bound is not None:
         module.refuse(f"limits the amax of its input to {quantizer.amax_bound:g}")
     return _rounding(module, quantizer) | {"strategy": quantizer.per, "dynamic": True}
 
 
-def _rounding(
-    module: StoredModule, quantizer: StaticScaledQuantizer | DynamicScaledQuantizer
-) -> Options:
+def _rounding(module: StoredModule, quantizer: Quantizer) -> Options:
     if quantizer.dtype not in _TYPES:
         module.refuse(f"rounds {quantizer.describe()}")
     return {"num_bits": 8, "type": _TYPES[quantizer.dtype], "symmetric": True, "dynamic": False}
+
+
+def _fp4_rounding(layout: Layout) -> Options:
+    is_nvfp4 = isinstance(layout, NVFP4Layout)
+    return {
+        "num_bits": 4,
+        "type": "float",
+        "symmetric": True,
+        "dynamic": False,
+        "strategy": "tensor_group" if is_nvfp4 else "group",
+        "group_size": layout.planes()["scale"].block[-1],
+        "scale_dtype": str(FP8 if is_nvfp4 else torch.uint8),
+    }
+
+
+def _require_whole_blocks(module: StoredModule, size: int, inputs: int) -> None:
+    if inputs % size:
+        module.refuse(f"has blocks of {size}, which do not divide its {inputs} inputs")
+
+
+def _compress_fp4(module: StoredModule, weight: PlanarQuantizedTensor) -> Options:
+    rounding, scale = _fp4_rounding(weight.layout), weight.planes["scale"]
+    if any(weight.origin):
+        module.refuse("is a slice that begins inside a block")
+    _require_whole_blocks(module, rounding["group_size"], weight.shape[1])
+    planes = {"weight_packed": weight.planes["codes"], "weight_scale": scale}
+    if isinstance(weight.layout, NVFP4Layout):
+        factor = weight.planes["global_scale"]
+        planes["weight_global_scale"] = factor.map(lambda data: 1 / data.view(1), (1,))
+    else:
+        planes["weight_scale"] = scale.map(lambda data: data.view(torch.uint8), dtype=torch.uint8)
+    module.leaves |= {key: PrimitiveTensor(plane) for key, plane in planes.items()}
+    return {"format": f"{weight.layout.kind}-pack-quantized", "weights": rounding}
 
 
 def _compress_weight(

@@ -32,7 +32,7 @@ from sharktank_like.export.graphs.nodes import (
 from sharktank_like.sharding.cuts import even_cuts
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
-from sharktank_like.types.quantizers import DynamicScaledQuantizer
+from sharktank_like.types.quantizers import BlockQuantizer, DynamicScaledQuantizer
 from sharktank_like.types.tensors import InferenceTensor
 
 aten = torch.ops.aten
@@ -111,6 +111,8 @@ class _Splitter:
     def _split_rows(self, node: Node, given: dict[str, Any]) -> None:
         """Scales are taken across all ranks and sums are f32, so the mathematics is the same."""
         x, quantizer = self._part(given["x"], node), given["quantizer"]
+        if isinstance(quantizer, BlockQuantizer):
+            quantizer.check_cut(self._cut(given["weights"][0].shape[-1]).start)
         if isinstance(quantizer, DynamicScaledQuantizer) and given["amax"] is None:
             is_per_token = quantizer.per == "token"
             shape = [*value_of(x).shape[:-1], 1] if is_per_token else [1]

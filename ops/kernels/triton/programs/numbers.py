@@ -7,7 +7,12 @@ import triton.language as tl
 @triton.jit
 def widen(raw: tl.tensor, CODES: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Stored elements as `dtype`. An fp8 type that the chip lacks arrives as uint8."""
-    if raw.dtype == tl.uint8 and CODES != "uint8":
+    if CODES == "float8_e8m0fnu":
+        return (raw.to(tl.int32) << 23).to(tl.float32, bitcast=True).to(dtype)
+    elif CODES == "float4_e2m1fn_x2":  # seem becomes the f16 s000eem000000000
+        half = (((raw.to(tl.int16) << 12) >> 3) & -0x7200).to(tl.float16, bitcast=True)
+        return (half * 16384).to(dtype)
+    elif raw.dtype == tl.uint8 and CODES != "uint8":
         signed = raw.to(tl.int8, bitcast=True).to(tl.int16)
         if CODES == "float8_e5m2":
             half = (signed << 8).to(tl.float16, bitcast=True)
@@ -38,6 +43,8 @@ def nearest_code(x: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
     """The f32 value of the nearest code, exactly as torch rounds, on any chip."""
     if CODES == "int8":
         return round_to_even(clamp(x, 127.0))
+    elif CODES == "float4_e2m1fn_x2":
+        return round_mantissa(clamp(x, 6.0), 1, 0)
     elif CODES == "float8_e5m2":
         return round_mantissa(clamp(x, 57344.0), 2, -14)
     elif CODES == "float8_e4m3fn":
@@ -91,6 +98,14 @@ def dynamic_scale(amax: tl.tensor, LARGEST: tl.constexpr, BOUND: tl.constexpr) -
 @triton.jit
 def logistic(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """`CAP * tanh(x / CAP)`, by its series where the sigmoid's form would cancel."""
+    z = x * (1 / CAP)
+    series = x * (1 - z * z * (1 / 3 - z * z * (2 / 15 - z * z * (17 / 315))))
+    return tl.where(tl.abs(z) < 0.25, series, (2 * logistic(2 * z) - 1) * CAP)
 
 
 @triton.jit

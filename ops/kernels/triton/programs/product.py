@@ -10,6 +10,7 @@ from sharktank_like.ops.kernels.triton.programs.numbers import activation, widen
 def product_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
+    x_block_scales: tl.tensor,
     codes: tl.tensor,
     high_bits: tl.tensor,
     scale: tl.tensor,
@@ -31,12 +32,15 @@ def product_kernel(
     X_STRIDE: tl.constexpr,
     X_START: tl.constexpr,
     X_FACTOR: tl.constexpr,
+    X_BLOCK: tl.constexpr,
+    OPERANDS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     CODES: tl.constexpr,
+    SCALES: tl.constexpr,
     BITS: tl.constexpr,
     HIGH_BITS: tl.constexpr,
     CENTER: tl.constexpr,
@@ -54,6 +58,8 @@ def product_kernel(
     """[rows, INPUTS] times [EXPERTS, CHANNELS, DEPTH], to [rows, OUTPUTS].
 
     With one row to a tile it only streams the weights. With more, it uses matrix instructions.
+    OPERANDS tells what those take: "fp4" with its scales, "codes" whose sums are scaled after each
+    step, or with None, the weights as decoded to the type of `x`.
     `before` gets the product as it was before the activation or the residual.
     """
     tile = tl.program_id(0)
@@ -80,50 +86,70 @@ def product_kernel(
         channel = tl.minimum(column, OUTPUTS - 1) + lane % 2 * UP_START
     line = channel.to(tl.int64) + expert * CHANNELS
 
-    k = tl.arange(0, BLOCK_K)
-    inputs = x + (row * X_STRIDE + X_START)[:, None] + k[None, :]
-    UNITS: tl.constexpr = BLOCK_K // UNIT
-    if BLOCK_M == 1:
-        sums = tl.zeros((BLOCK_N, UNITS), tl.float32)
-    elif x.dtype.element_ty == tl.int8:
-        sums = tl.zeros((BLOCK_N, BLOCK_M), tl.int32)
+    if OPERANDS == "fp4":
+        sums = multiply_fp4(
+            x, x_block_scales, row, codes, scale, line, INPUTS, DEPTH, GROUP, GROUPS, BLOCK_K
+        )
     else:
-        sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for start in range(0, INPUTS, BLOCK_K):
-        if INPUTS % BLOCK_K == 0:
-            a = tl.load(inputs + start)
-        else:
-            a = tl.load(inputs + start, k[None, :] < INPUTS - start, 0.0)
-        w = load_codes(codes, high_bits, line, start, DEPTH, BITS, HIGH_BITS, BLOCK_K)
-        if scale is not None:
-            w = tl.reshape(code_values(w, CODES, BITS, CENTER), (BLOCK_N, UNITS, UNIT))
-            columns = start + tl.arange(0, UNITS) * UNIT
-            factor, term = group_factors(
-                *(scale, zero, offset, super_scale, super_offset, group_index, line, columns),
-                *(expert, INPUTS, GROUP, GROUPS, SUPERGROUP, ORIGIN),
-            )
+        k = tl.arange(0, BLOCK_K)
+        inputs = x + (row * X_STRIDE + X_START)[:, None] + k[None, :]
+        UNITS: tl.constexpr = BLOCK_K // UNIT
+        SUMS: tl.constexpr = tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32
         if BLOCK_M == 1:
-            a = tl.reshape(widen(a, None, tl.float32), (1, UNITS, UNIT))
-            if scale is None:
-                sums += tl.sum(
-                    tl.reshape(widen(w, CODES, tl.float32), (BLOCK_N, UNITS, UNIT)) * a, 2
-                )
-            else:
-                sums += tl.sum(w * a, 2) * factor + tl.sum(a, 2) * term
+            sums = tl.zeros((BLOCK_N, UNITS), tl.float32)
         else:
-            if scale is not None:
-                w = tl.reshape(w * factor[:, :, None] + term[:, :, None], (BLOCK_N, BLOCK_K))
-            if w.dtype != a.dtype:
-                w = widen(w, CODES, a.dtype)
-            # The weights go first, as Hopper takes only that operand from registers.
-            sums = multiply(w, tl.trans(a), sums)
+            sums = tl.zeros((BLOCK_N, BLOCK_M), SUMS if X_BLOCK is None else tl.float32)
+        if X_BLOCK is not None:
+            blocks = x_block_scales + row * ((INPUTS + X_BLOCK - 1) // X_BLOCK)
+        for start in range(0, INPUTS, BLOCK_K):
+            if INPUTS % BLOCK_K == 0:
+                a = tl.load(inputs + start)
+            else:
+                a = tl.load(inputs + start, k[None, :] < INPUTS - start, 0.0)
+            w = load_codes(codes, high_bits, line, start, DEPTH, BITS, HIGH_BITS, BLOCK_K)
+            columns = start + tl.arange(0, UNITS) * UNIT
+            if scale is not None and OPERANDS is None:
+                w = tl.reshape(code_values(w, CODES, CENTER), (BLOCK_N, UNITS, UNIT))
+                factor, term = group_factors(
+                    *(scale, zero, offset, super_scale, super_offset, group_index, line, columns),
+                    *(expert, INPUTS, SCALES, GROUP, GROUPS, SUPERGROUP, ORIGIN),
+                )
+            if BLOCK_M == 1:
+                a = tl.reshape(widen(a, None, tl.float32), (1, UNITS, UNIT))
+                if X_BLOCK is not None:
+                    block = tl.minimum(columns, INPUTS - 1) // X_BLOCK
+                    a *= tl.load(blocks[:, None] + block[None, :])[:, :, None]
+                if scale is None:
+                    w = tl.reshape(widen(w, CODES, tl.float32), (BLOCK_N, UNITS, UNIT))
+                    sums += tl.sum(w * a, 2)
+                else:
+                    sums += tl.sum(w * a, 2) * factor + tl.sum(a, 2) * term
+            else:
+                if scale is not None and OPERANDS is None:
+                    w = tl.reshape(w * factor[:, :, None] + term[:, :, None], (BLOCK_N, BLOCK_K))
+                    w = w.to(a.dtype)
+                elif w.dtype != a.dtype:
+                    w = widen(w, CODES, a.dtype)
+                # The weights go first, as Hopper takes only that operand from registers.
+                if X_BLOCK is None and OPERANDS is None:
+                    sums = multiply(w, tl.trans(a), sums)
+                else:
+                    part = multiply(w, tl.trans(a), tl.zeros(sums.shape, SUMS)).to(tl.float32)
+                    if OPERANDS == "codes":
+                        group = scale + line * GROUPS + (start + ORIGIN % GROUP) // GROUP
+                        part *= widen(tl.load(group), SCALES, tl.float32)[:, None]
+                    if X_BLOCK is not None:
+                        part *= tl.load(blocks + start // X_BLOCK)[None, :]
+                    sums += part
 
     if BLOCK_M == 1:
         result = tl.sum(sums, 1)[None, :]
     else:
         result = tl.trans(sums.to(tl.float32))
     if x_scales is not None:
-        result *= tl.load(x_scales + row)[:, None] * X_FACTOR
+        result *= tl.load(x_scales + row)[:, None]
+    if X_FACTOR is not None:
+        result *= X_FACTOR
     if channel_scales is not None:
         result *= tl.load(channel_scales + line)[None, :]
     if bias is not None:
@@ -146,6 +172,33 @@ def product_kernel(
     if residual is not None:
         result = result.to(tl.float32) + tl.load(residual + at, mask).to(tl.float32)
     tl.store(y + at, result.to(y.dtype.element_ty), mask)
+
+
+@triton.jit
+def multiply_fp4(
+    x: tl.tensor,
+    x_block_scales: tl.tensor,
+    row: tl.tensor,
+    codes: tl.tensor,
+    scale: tl.tensor,
+    line: tl.tensor,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """[lines, rows]. Both sides stay packed, and the instruction applies their blocks' scales."""
+    sums = tl.zeros((line.shape[0], row.shape[0]), tl.float32)
+    BYTES: tl.constexpr = BLOCK_K // 2
+    BLOCKS: tl.constexpr = BLOCK_K // GROUP
+    for step in range((INPUTS + BLOCK_K - 1) // BLOCK_K):
+        a = load_columns(x, row, step * BYTES, (INPUTS + 1) // 2, BYTES)
+        a_scales = load_columns(x_block_scales, row, step * BLOCKS, GROUPS, BLOCKS)
+        w = load_columns(codes, line, step * BYTES, DEPTH // 2, BYTES)
+        w_scales = load_columns(scale, line, step * BLOCKS, GROUPS, BLOCKS)
+        sums = tl.dot_scaled(w, w_scales, "e2m1", tl.trans(a), a_scales, "e2m1", sums)
+    return sums
 
 
 @triton.jit
@@ -187,7 +240,7 @@ def load_codes(
     HIGH_BITS: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """[lines, BLOCK_K]. With BITS, codes are packed in i32 words, and come out as i32."""
+    """[lines, BLOCK_K]. With BITS, codes are packed in words or bytes, and come out as i32."""
     if BITS is None:
         return load_columns(codes, line, start, DEPTH, BLOCK_K)
     elif high_bits is None:
@@ -218,17 +271,15 @@ def unpack(
     BITS: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    EACH: tl.constexpr = 32 // BITS
+    EACH: tl.constexpr = plane.dtype.element_ty.primitive_bitwidth // BITS
     words = load_columns(plane, line, start // EACH, DEPTH // EACH, BLOCK_K // EACH)
-    fields = words[:, :, None] >> (tl.arange(0, EACH) * BITS)[None, None, :]
+    fields = words.to(tl.int32)[:, :, None] >> (tl.arange(0, EACH) * BITS)[None, None, :]
     return tl.reshape(fields & ((1 << BITS) - 1), (line.shape[0], BLOCK_K))
 
 
 @triton.jit
-def code_values(
-    w: tl.tensor, CODES: tl.constexpr, BITS: tl.constexpr, CENTER: tl.constexpr
-) -> tl.tensor:
-    if BITS is None:
+def code_values(w: tl.tensor, CODES: tl.constexpr, CENTER: tl.constexpr) -> tl.tensor:
+    if CODES is not None:
         return widen(w, CODES, tl.float32)
     else:  # as the mantissa of 2²³, since a GPU converts integers slowly
         return (w | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + CENTER)
@@ -246,6 +297,7 @@ def group_factors(
     columns: tl.tensor,
     expert: tl.tensor,
     INPUTS: tl.constexpr,
+    SCALES: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
     SUPERGROUP: tl.constexpr,
@@ -259,7 +311,7 @@ def group_factors(
         group = tl.load(group_index + expert * INPUTS + columns)
         group = tl.minimum(tl.maximum(group, 0), GROUPS - 1)
     at = line[:, None] * GROUPS + group[None, :]
-    factor = tl.load(scale + at).to(tl.float32)
+    factor = widen(tl.load(scale + at), SCALES, tl.float32)
     term = tl.zeros(factor.shape, tl.float32)
     if offset is not None:
         term = tl.load(offset + at).to(tl.float32)
@@ -293,6 +345,7 @@ def embedding_kernel(
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     CODES: tl.constexpr,
+    SCALES: tl.constexpr,
     BITS: tl.constexpr,
     HIGH_BITS: tl.constexpr,
     CENTER: tl.constexpr,
@@ -310,11 +363,11 @@ def embedding_kernel(
     start = tl.program_id(1) * BLOCK_K
     columns = start + tl.arange(0, BLOCK_K)
     w = load_codes(codes, high_bits, line, start, DEPTH, BITS, HIGH_BITS, BLOCK_K)
-    values = code_values(w, CODES, BITS, CENTER)
+    values = code_values(w, CODES, CENTER)
     if scale is not None:
         factor, term = group_factors(
             *(scale, zero, offset, super_scale, super_offset, group_index, line, columns),
-            *(0, INPUTS, GROUP, GROUPS, SUPERGROUP, ORIGIN),
+            *(0, INPUTS, SCALES, GROUP, GROUPS, SUPERGROUP, ORIGIN),
         )
         values = values * factor + term
     if channel_scales is not None:

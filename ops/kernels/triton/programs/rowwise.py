@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from sharktank_like.ops.kernels.triton.programs.blocks import round_blocks
 from sharktank_like.ops.kernels.triton.programs.numbers import (
     dynamic_scale,
     largest_magnitude,
@@ -22,6 +23,7 @@ def norm_kernel(
     y: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    block_scales: tl.tensor,
     rows: tl.tensor,
     keep: tl.tensor,
     X_STRIDE: tl.constexpr,
@@ -30,6 +32,7 @@ def norm_kernel(
     SIZE: tl.constexpr,
     EPSILON: tl.constexpr,
     CENTRED: tl.constexpr,
+    LENGTH: tl.constexpr,
     CODES: tl.constexpr,
     AS_FNUZ: tl.constexpr,
     LARGEST: tl.constexpr,
@@ -58,6 +61,13 @@ def norm_kernel(
     normed = value.to(y.dtype.element_ty)
     if codes is None:
         tl.store(y + at, normed, mask)
+    elif LENGTH is not None:
+        if keep != 0:
+            tl.store(y + at, normed, mask)
+        round_blocks(
+            *(normed.to(tl.float32), row, rows, 0, static_scale, codes, scales, block_scales),
+            *(SIZE, LENGTH, CODES, AS_FNUZ, LARGEST),
+        )
     else:
         if keep != 0:
             tl.store(y + at, normed, mask)
@@ -141,6 +151,20 @@ def token_amax_kernel(
     row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     source = x + tl.minimum(row, rows - 1) * X_STRIDE + X_START
     tl.store(y + row, row_amax(source, WIDTH, BLOCK_K), row < rows)
+
+
+@triton.jit
+def mean_square_kernel(
+    x: tl.tensor,
+    y: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    X_START: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
+    value = tl.load(x + row * X_STRIDE + X_START + column, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(y + row, tl.sum(value * value, 0) / COUNT)
 
 
 @triton.jit
