@@ -12,7 +12,7 @@ from sharktank_like.support.files import read_text
 from sharktank_like.support.outputs import refuse_overwriting
 from sharktank_like.tools._command import add_switch
 
-SOURCE_HELP = "a hub name, a Hugging Face folder, or a .gguf, .irpa or torch file"
+SOURCE_HELP = "a hub name, a Hugging Face or PEFT folder, or a .gguf, .irpa or torch file"
 MODEL_HELP = f"a bundle, or {SOURCE_HELP}"
 
 
@@ -47,6 +47,15 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "--config",
         metavar="FILE",
         help="the config.json or params.json of a torch file that has none beside it",
+    )
+
+
+def add_lora(parser: argparse.ArgumentParser, base: str = "the source") -> None:
+    parser.add_argument(
+        "--lora",
+        action="append",
+        metavar="DIR",
+        help=f"a PEFT adapter's folder or hub name, to merge into {base}; repeatable",
     )
 
 
@@ -89,6 +98,7 @@ def add_export(parser: argparse.ArgumentParser) -> None:
     add("--kv-cache-dtype", str, "TYPE", "float32, float16 (a CPU's default) or bfloat16")
     add("--top-k", positive, "K", "return the K best logits and their indices, not all logits")
     add_switch(group, "--exact", "on a CPU, do not round the inputs of integer weights to int8")
+    add_switch(group, "--window-cache", "give layers with a window pages of their own")
     add_switch(group, "--skip-prefill", "leave out the prefill and score entries")
     add_switch(group, "--skip-decode", "leave out the decode entries")
 

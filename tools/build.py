@@ -16,6 +16,7 @@ from sharktank_like.tools._quantization import add_quantization
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=arguments.SOURCE_HELP)
     arguments.add_config(parser)
+    arguments.add_lora(parser)
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the bundle to write")
     arguments.add_prompts(parser, "what to validate on and complete")
     add_quantization(parser)
@@ -32,7 +33,12 @@ def run(args: argparse.Namespace) -> None:
     options = arguments.given(args, QuantizeOptions, ModuleOptions, ExportOptions, Placement)
     source = arguments.with_config(args, args.source, args.output)
     report = build(
-        source, args.output, prompt=prompt, compiler_flags=args.compiler_flags, **options
+        source,
+        args.output,
+        lora=args.lora,
+        prompt=prompt,
+        compiler_flags=args.compiler_flags,
+        **options,
     )
     placement = Placement(args.device, args.threads)
     bundle = Bundle(args.output)

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--irpa-file", metavar="FILE", help="SOURCE, as sharktank names it")
     source.add_argument("--gguf-file", metavar="FILE", help="SOURCE, as sharktank names it")
     arguments.add_config(parser)
+    arguments.add_lora(parser)
     parser.add_argument("-o", "--output", metavar="DIR", help="the bundle to write")
     parser.add_argument(
         "--output-mlir", type=arguments.path, metavar="FILE", help="also put the MLIR here"
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
     exported = export_bundle(
         arguments.with_config(args, source, output, args.output_mlir, args.output_config),
         output,
+        lora=args.lora,
         shapes_only=args.shapes_only,
         output_mlir=args.output_mlir,
         output_config=args.output_config,

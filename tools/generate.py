@@ -12,6 +12,7 @@ from sharktank_like.tools._command import Command, add_switch, show
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR-or-SOURCE", help=arguments.MODEL_HELP)
     arguments.add_config(parser)
+    arguments.add_lora(parser)
     arguments.add_prompts(parser, "the text to continue; repeat it for a batch", several=True)
     add_switch(parser, "--chat", "send the prompt as a user's message, in the model's template")
     add_switch(parser, "--parse-special", "with --chat, let control tokens in the prompt act")
@@ -41,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("give a prompt, with --prompt, --prompt-file or --tokens")
     prompts = [arguments.prompt_of(prompt) for prompt in args.prompt]
     options = arguments.given(args, GenerateOptions, Sampling)
-    llm = LLM(arguments.with_config(args, args.model), device=args.device, threads=args.threads)
+    model = arguments.with_config(args, args.model)
+    llm = LLM(model, lora=args.lora, device=args.device, threads=args.threads)
     if len(prompts) == 1 and not args.json:
         for piece in llm.stream(prompts[0], **options):
             print(piece, end="" if isinstance(piece, str) else " ", flush=True)

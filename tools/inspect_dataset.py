@@ -10,10 +10,11 @@ from sharktank_like.tools._command import Command, show
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR-or-SOURCE", help=arguments.MODEL_HELP)
     arguments.add_config(parser)
+    arguments.add_lora(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    inspection = inspect(arguments.with_config(args, args.model))
+    inspection = inspect(arguments.with_config(args, args.model), lora=args.lora)
     show(args, inspection.to_json(), str(inspection))
 
 

@@ -13,6 +13,7 @@ from sharktank_like.tools._command import Command, show
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR-or-SOURCE", help=arguments.MODEL_HELP)
     arguments.add_config(parser)
+    arguments.add_lora(parser, "the model, not the baseline")
     parser.add_argument(
         "--text", type=arguments.path, metavar="FILE", required=True, help="the text to score"
     )
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
     result = perplexity(
         model,
         args.text,
+        lora=args.lora,
         baseline=baseline,
         window=args.window,
         windows=args.windows,

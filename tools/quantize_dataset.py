@@ -14,6 +14,7 @@ from sharktank_like.tools._quantization import add_quantization
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=arguments.SOURCE_HELP)
     arguments.add_config(parser)
+    arguments.add_lora(parser)
     parser.add_argument(
         "-o", "--output", metavar="PATH", required=True, help="the .irpa file, or folder, to write"
     )
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from sharktank_like.checkpoints.lora.bases import split_source
     from sharktank_like.checkpoints.sources import load
     from sharktank_like.checkpoints.writing import compressed_folder
     from sharktank_like.quantization.report import QuantizationReport
@@ -34,10 +36,11 @@ def run(args: argparse.Namespace) -> None:
 
     options = QuantizeOptions(**arguments.given(args, QuantizeOptions))
     output = as_path(args.output, "the output")
-    for path in filter(None, (args.source, options.calibration)):
+    source, adapters = split_source(args.source, args.lora)
+    for path in filter(None, (source, *adapters, options.calibration)):
         refuse_overwriting(path, output)
     refuse_bundle_file(output)
-    dataset = load(arguments.with_config(args, args.source, args.output))
+    dataset = load(arguments.with_config(args, source, args.output), lora=adapters)
     options, report = with_default_scheme(options, dataset), QuantizationReport()
     # Either way, an output that cannot be written is refused before a long calibration.
     if args.format == "irpa":

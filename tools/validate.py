@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dataset", metavar="SOURCE", help="the reference (default: the bundle's source)"
     )
     arguments.add_config(parser)
+    arguments.add_lora(parser, "the reference")
     add_switch(parser, "--self-check", "needs no source: compare with what validation recorded")
     arguments.add_prompts(parser, "what to validate on")
     arguments.add_placement(parser)
@@ -25,6 +26,7 @@ def run(args: argparse.Namespace) -> None:
     report = validate_bundle(
         args.bundle,
         dataset=arguments.with_config(args, args.dataset),
+        lora=args.lora,
         prompt=arguments.prompt_of(args.prompt),
         self_check=args.self_check,
         device=args.device,

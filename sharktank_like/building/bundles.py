@@ -7,7 +7,7 @@ from typing import Any
 
 from sharktank_like import ops
 from sharktank_like.building.finishing import compile_step, finish
-from sharktank_like.building.origin import prepare, prepare_shapes
+from sharktank_like.building.origin import prepare, prepare_shapes, split_inputs
 from sharktank_like.building.steps import Steps
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.folder import STEPS, Bundle
@@ -25,10 +25,9 @@ from sharktank_like.ops.registry import Target
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import Prompt
 from sharktank_like.support import records
-from sharktank_like.support.arguments import as_path, as_texts, take_options
+from sharktank_like.support.arguments import Lora, as_path, as_texts, take_options
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
-from sharktank_like.support.outputs import refuse_overwriting
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.validation.bundles import validate_and_record
 from sharktank_like.validation.report import Report
@@ -39,6 +38,7 @@ def build(
     source: Source,
     output: PathLike,
     *,
+    lora: Lora = None,
     prompt: Prompt | None = None,
     compiler_flags: Sequence[str] = (),
     **options: Any,
@@ -52,21 +52,20 @@ def build(
         options, QuantizeOptions, ModuleOptions, ExportOptions, Placement
     )
     output, flags = as_path(output, "the output"), as_texts(compiler_flags, "compiler_flags")
-    if not isinstance(source, Dataset):
-        refuse_overwriting(source, output)
-        if is_torch_module(source):
-            from sharktank_like.building.modules import build_hub_module  # slow to import
+    source, adapters = split_inputs(source, lora, output)
+    if not isinstance(source, Dataset) and is_torch_module(source):
+        from sharktank_like.building.modules import build_hub_module  # slow to import
 
-            if prompt is not None:
-                raise InputError(
-                    "a prompt is for our own decoders; this model gets its own example"
-                )
-            return build_hub_module(source, output, quantization, own, export, placement, flags)
+        if prompt is not None:
+            raise InputError("a prompt is for our own decoders; this model gets its own example")
+        return build_hub_module(
+            source, adapters, output, quantization, own, export, placement, flags
+        )
     own.refuse_for_decoder()
 
     with staged(output) as folder:
         steps = Steps(folder, earlier=output)
-        model, origin = prepare(source, quantization, steps)
+        model, origin = prepare(source, quantization, steps, adapters)
         bundle = _export(steps, model, origin, export)
         require_room(folder, output)
         tokens = choose_prompt(bundle, prompt)
@@ -82,17 +81,17 @@ def export(
     quantization: QuantizeOptions,
     options: ExportOptions,
     *,
+    lora: Lora = None,
     shapes_only: bool = False,
 ) -> Bundle:
     output = as_path(output, "the output")
-    if not isinstance(source, Dataset):
-        refuse_overwriting(source, output)
+    source, adapters = split_inputs(source, lora, output)
     with staged(output) as folder:
         steps = Steps(folder)
         if shapes_only:
-            model, origin = prepare_shapes(source, quantization)
+            model, origin = prepare_shapes(source, quantization, adapters)
         else:
-            model, origin = prepare(source, quantization, steps)
+            model, origin = prepare(source, quantization, steps, adapters)
         return finish(steps, _export(steps, model, origin, options), output)
 
 

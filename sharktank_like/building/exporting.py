@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.building.bundles import export
+from sharktank_like.building.origin import split_inputs
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.folder import CONFIG, Bundle, is_reserved
 from sharktank_like.bundle.module_options import ModuleOptions
@@ -15,7 +16,7 @@ from sharktank_like.checkpoints.hf.modules import is_torch_module
 from sharktank_like.checkpoints.sources import Source
 from sharktank_like.export.memory_plan import MemoryPlan, plan_memory
 from sharktank_like.support import records
-from sharktank_like.support.arguments import as_path, as_switch, take_options
+from sharktank_like.support.arguments import Lora, as_path, as_switch, take_options
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
 from sharktank_like.support.outputs import refuse_overwriting, replacing
@@ -63,7 +64,7 @@ class _Copies:
 
 
 def export_bundle(
-    source: Source, output: PathLike, *, shapes_only: bool = False, **flags: Any
+    source: Source, output: PathLike, *, lora: Lora = None, shapes_only: bool = False, **flags: Any
 ) -> Exported:
     """Writes MLIR and parameters. The keywords are the command's flags.
 
@@ -77,7 +78,8 @@ def export_bundle(
     output, shapes_only = as_path(output, "the output"), as_switch(shapes_only, "shapes_only")
     if copies.output_mlir and options.pipeline_parallelism_size > 1:
         raise InputError("a pipeline has one MLIR file per stage, so use -o and not --output-mlir")
-    inputs = [] if isinstance(source, Dataset) else [source]
+    source, adapters = split_inputs(source, lora, output)
+    inputs = [*adapters] if isinstance(source, Dataset) else [source, *adapters]
     inputs += [quantization.calibration] if quantization.calibration else []
     _refuse_harmful_copies(copies, inputs, output.resolve())
 
@@ -86,11 +88,12 @@ def export_bundle(
 
         if shapes_only or copies.output_config:
             raise InputError("--shapes-only and --output-config are for our own decoders")
-        refuse_overwriting(source, output)
-        bundle = export_hub_module(source, output, quantization, own, options)
+        bundle = export_hub_module(source, adapters, output, quantization, own, options)
     else:
         own.refuse_for_decoder()
-        bundle = export(source, output, quantization, options, shapes_only=shapes_only)
+        bundle = export(
+            source, output, quantization, options, lora=adapters, shapes_only=shapes_only
+        )
     _write_copies(copies, bundle)
     manifest = bundle.manifest
     memory = None if manifest.interface else plan_memory(manifest)

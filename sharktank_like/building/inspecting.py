@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sharktank_like.building.readme import describe_call
-from sharktank_like.bundle.folder import Bundle, is_bundle
+from sharktank_like.bundle.folder import Bundle, is_bundle, refuse_lora
 from sharktank_like.bundle.manifest import Extent, MachineCode, Port
 from sharktank_like.support import records
+from sharktank_like.support.arguments import Lora
 from sharktank_like.support.reporting import format_bytes
 
 if TYPE_CHECKING:
@@ -28,19 +29,20 @@ class Inspection:
         return self.record
 
 
-def inspect(source: "Source") -> Inspection:
+def inspect(source: "Source", *, lora: Lora = None) -> Inspection:
     """Describes any source, or a bundle, which needs no torch."""
     if isinstance(source, str | os.PathLike) and is_bundle(source):
+        refuse_lora(source, lora)
         bundle = Bundle(source)
         return Inspection(_describe_bundle(bundle), records.to_json(bundle.manifest))
-    return _inspect_dataset(source)
+    return _inspect_dataset(source, lora)
 
 
-def _inspect_dataset(source: "Source") -> Inspection:
+def _inspect_dataset(source: "Source", lora: Lora) -> Inspection:
     from sharktank_like.checkpoints.sources import load
     from sharktank_like.types.dataset import NAME, SCHEME, TORCH_MODULE
 
-    dataset = load(source)
+    dataset = load(source, lora=lora)
     leaves = dataset.root_theta.flatten()
     about = {key: dataset.properties.get(key) for key in (NAME, SCHEME, "generation_config")}
     record = {
@@ -65,6 +67,7 @@ def _describe_bundle(bundle: Bundle) -> str:
     lines = [
         *([f"model       {manifest.model_name}"] if manifest.model_name else []),
         f"source      {origin.source or 'the dataset in the bundle'}",
+        *(f"adapter     {adapter}" for adapter in origin.lora),
         f"scheme      {manifest.describe_scheme()}",
         *(f"  {count:5} layers of {text}" for text, count in manifest.layer_formats.items()),
         f"target      {manifest.target}, "

@@ -11,6 +11,7 @@ from sharktank_like.runtime.llm import open_bundle, open_engine
 from sharktank_like.runtime.perplexity import Perplexity, measure_perplexity
 from sharktank_like.runtime.speed import CallSpeed, Speed, measure_calls, measure_speed
 from sharktank_like.support.arguments import (
+    Lora,
     as_path,
     as_whole,
     check_fields,
@@ -61,20 +62,24 @@ def perplexity(
     model: "Source",
     text: PathLike,
     *,
+    lora: Lora = None,
     baseline: "Source | None" = None,
     window: int | None = None,
     windows: int | None = None,
     device: str | None = None,
     threads: int | None = None,
 ) -> Perplexity:
-    """Scores `text`, which is a file or the text itself. Either model may be a bundle."""
+    """Scores `text`, which is a file or the text itself. Either model may be a bundle.
+
+    `lora` is merged into `model`, and not into `baseline`.
+    """
     placement, text = Placement(device, threads), _text_of(text)
     if window is not None:
         window = as_whole(window, "window")
     if windows is not None:
         windows = as_whole(windows, "windows")
         require_positive("windows", windows)
-    engine = open_engine(model, placement)
+    engine = open_engine(model, placement, lora=lora)
     other = None if baseline is None else open_engine(baseline, Placement(threads=threads))
     return measure_perplexity(engine, text, other, window, windows)
 

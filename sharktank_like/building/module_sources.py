@@ -1,13 +1,13 @@
 """Gets a torch module ready for export: quantized, with its example and where it came from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sharktank_like.building.origin import name_of_source
+from sharktank_like.building.origin import name_of_source, names_of_adapters
 from sharktank_like.bundle.folder import DATASET, Bundle
 from sharktank_like.bundle.manifest import Origin
 from sharktank_like.bundle.module_options import ModuleOptions
@@ -58,16 +58,18 @@ def prepare_module(
 
 def prepare_hub_module(
     source: PathLike,
+    adapters: Sequence[PathLike],
     own: ModuleOptions,
     max_seq_len: int | None,
     given: QuantizeOptions,
     folder: Path,
 ) -> ModuleSource:
     options = ModuleQuantizeOptions(**vars(given) | _FILE_OPTIONS)
-    found = load_hub_module(source, own.submodule, max_seq_len=max_seq_len)
+    found = load_hub_module(source, own.submodule, max_seq_len=max_seq_len, lora=adapters)
     options, name = with_default_module_scheme(options, found.module), name_of_source(source)
     if options.needs_calibration:
-        module = apply_module_scheme(found.module, options, _text_examples(source, found, given))
+        examples = _text_examples(source, adapters, found, given)
+        module = apply_module_scheme(found.module, options, examples)
         scheme, origin = _keep(module, folder)
     else:
         if given.calibration is not None:
@@ -75,11 +77,13 @@ def prepare_hub_module(
         module, scheme = apply_module_scheme(found.module, options), str(options.scheme)
         fingerprint = to_dataset(found.module).fingerprint()
         origin = Origin(name, fingerprint, QuantizeOptions(**vars(options)))
-    example = Example((), found.kwargs)
+    example, origin = Example((), found.kwargs), replace(origin, lora=names_of_adapters(adapters))
     return ModuleSource(module, example, found.dynamic_shapes, found.name, scheme, origin, name)
 
 
-def find_module(bundle: Bundle, model: torch.nn.Module | None) -> torch.nn.Module:
+def find_module(
+    bundle: Bundle, model: torch.nn.Module | None, adapters: Sequence[PathLike] = ()
+) -> torch.nn.Module:
     """The module that a bundle was made from. `model` gives the code, if no source does."""
     interface, origin = bundle.require_torch_module(), bundle.manifest.origin
     if model is None:
@@ -87,13 +91,15 @@ def find_module(bundle: Bundle, model: torch.nn.Module | None) -> torch.nn.Modul
         if interface.source is None:
             raise MissingSourceError(f"a bundle does not hold its module's code; {remedy}")
         try:
-            model = load_hub_module(interface.source, interface.submodule).module
+            lora = adapters or origin.lora
+            model = load_hub_module(interface.source, interface.submodule, lora=lora).module
         except InputError as error:
             raise MissingSourceError(
                 f"the bundle's source is not at hand ({error}); {remedy}"
             ) from None
         if origin.source and to_dataset(model).fingerprint() != origin.fingerprint:
-            raise InputError(f"{origin.source} has changed since the bundle was made from it")
+            named = " with ".join(map(str, (origin.source, *lora)))
+            raise InputError(f"{named} has changed since the bundle was made from it")
     if origin.source is None:
         return load_module(model, bundle.folder / DATASET)
     return apply_module_scheme(model, ModuleQuantizeOptions(**vars(origin.quantization)))
@@ -108,7 +114,7 @@ def _keep(module: torch.nn.Module, folder: Path) -> tuple[str, Origin]:
 
 
 def _text_examples(
-    source: PathLike, found: HubModule, options: QuantizeOptions
+    source: PathLike, adapters: Sequence[PathLike], found: HubModule, options: QuantizeOptions
 ) -> list[Mapping[str, Any]]:
     others = [name for name in found.kwargs if name.endswith(("_values", "_features"))]
     if others or "input_ids" not in found.kwargs:
@@ -117,7 +123,7 @@ def _text_examples(
             "`stl.build_module` example inputs as `calibration`"
         )
     context = found.dynamic_shapes["input_ids"][1].max
-    reader = TextReader(load_hub_tokenizer(source), context, found.vocabulary_size)
+    reader = TextReader(load_hub_tokenizer(source, adapters), context, found.vocabulary_size)
     examples: list[Mapping[str, Any]] = []
     for tokens in samples_for(reader, options):
         ids = torch.tensor([tokens])

@@ -86,6 +86,7 @@ def build_module(
 
 def build_hub_module(
     name: PathLike,
+    adapters: Sequence[PathLike],
     output: Path,
     quantization: QuantizeOptions,
     own: ModuleOptions,
@@ -95,12 +96,13 @@ def build_hub_module(
 ) -> Report:
     own.require_fit(options, takes_text=True)
     with staged(output) as folder:
-        source = prepare_hub_module(name, own, options.max_seq_len, quantization, folder)
+        source = prepare_hub_module(name, adapters, own, options.max_seq_len, quantization, folder)
         return _build(source, own, options, placement, compiler_flags, folder, output)
 
 
 def export_hub_module(
     name: PathLike,
+    adapters: Sequence[PathLike],
     output: Path,
     quantization: QuantizeOptions,
     own: ModuleOptions,
@@ -108,17 +110,20 @@ def export_hub_module(
 ) -> Bundle:
     own.require_fit(options, takes_text=True)
     with staged(output) as folder:
-        source = prepare_hub_module(name, own, options.max_seq_len, quantization, folder)
+        source = prepare_hub_module(name, adapters, own, options.max_seq_len, quantization, folder)
         return finish(Steps(folder), _export(source, own, options, folder)[0], output)
 
 
 def validate_again(
-    bundle: Bundle, model: torch.nn.Module | None, placement: Placement
+    bundle: Bundle,
+    model: torch.nn.Module | None,
+    placement: Placement,
+    adapters: Sequence[PathLike] = (),
 ) -> tuple[Report, SelfCheck]:
     """Traces the module anew, as export did."""
     require_type(model, torch.nn.Module | None, "model", "a torch.nn.Module")
     module, interface, manifest = (
-        find_module(bundle, model),
+        find_module(bundle, model, adapters),
         bundle.require_torch_module(),
         bundle.manifest,
     )

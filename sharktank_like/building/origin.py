@@ -1,26 +1,32 @@
 """Gets the model to export, and the record of where it came from."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from sharktank_like.building.steps import Steps
 from sharktank_like.bundle import folder as bundle
 from sharktank_like.bundle.manifest import Origin
 from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.checkpoints.lora.bases import split_source
 from sharktank_like.checkpoints.shapes import load_shapes
-from sharktank_like.checkpoints.sources import Source, load
+from sharktank_like.checkpoints.sources import Source, load, with_adapters
 from sharktank_like.models.decoder import Model
 from sharktank_like.quantization.schemes import apply_scheme, with_default_scheme
+from sharktank_like.support.arguments import Lora
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
+from sharktank_like.support.outputs import refuse_overwriting
 from sharktank_like.types.dataset import NAME, Dataset
 
 
-def prepare(source: Source, quantization: QuantizeOptions, steps: Steps) -> tuple[Model, Origin]:
+def prepare(
+    source: Source, quantization: QuantizeOptions, steps: Steps, adapters: Sequence[PathLike] = ()
+) -> tuple[Model, Origin]:
     """Loads and quantizes. A dataset that its source cannot give again is kept in the bundle."""
-    dataset = load(source)
+    dataset, lora = load(source, lora=adapters), names_of_adapters(adapters)
     quantization, fingerprint = with_default_scheme(quantization, dataset), dataset.fingerprint()
     if not isinstance(source, Dataset) and not quantization.needs_calibration:
-        origin = Origin(name_of_source(source), fingerprint, quantization)
+        origin = Origin(name_of_source(source), fingerprint, quantization, lora)
         return Model.of(apply_scheme(dataset, quantization)), origin
 
     path = steps.folder / bundle.DATASET
@@ -34,16 +40,32 @@ def prepare(source: Source, quantization: QuantizeOptions, steps: Steps) -> tupl
     )
     inputs = fingerprint, dataset.properties.get(NAME), quantization, samples
     kept = steps.run("Quantizing", inputs, quantize)
-    return Model.of(Dataset.load(path)), Origin(None, kept, QuantizeOptions("none"))
+    return Model.of(Dataset.load(path)), Origin(None, kept, QuantizeOptions("none"), lora)
 
 
-def prepare_shapes(source: Source, quantization: QuantizeOptions) -> tuple[Model, Origin]:
+def prepare_shapes(
+    source: Source, quantization: QuantizeOptions, adapters: Sequence[PathLike] = ()
+) -> tuple[Model, Origin]:
     if quantization.needs_calibration:
         raise InputError("calibration needs the weights, so it cannot go with --shapes-only")
-    dataset = load_shapes(source, quantization.scheme)
+    dataset = with_adapters(load_shapes(source, quantization.scheme), adapters)
     quantization = with_default_scheme(quantization, dataset)
     name = None if isinstance(source, Dataset) else name_of_source(source)
-    return Model.of(apply_scheme(dataset, quantization)), Origin(name, None, quantization)
+    origin = Origin(name, None, quantization, names_of_adapters(adapters))
+    return Model.of(apply_scheme(dataset, quantization)), origin
+
+
+def split_inputs(source: Source, lora: Lora, output: Path) -> tuple[Source, Sequence[PathLike]]:
+    """The base and its adapters, none of which `output` may overwrite."""
+    base, adapters = split_source(source, lora)
+    for given in (base, *adapters):
+        if not isinstance(given, Dataset):
+            refuse_overwriting(given, output)
+    return base, adapters
+
+
+def names_of_adapters(adapters: Sequence[PathLike]) -> tuple[str, ...]:
+    return tuple(map(name_of_source, adapters))
 
 
 def name_of_source(source: PathLike) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sharktank_like.bundle.manifest import FORMAT_VERSION, Device, Interface, Manifest, Probe, Stage
 from sharktank_like.support import irpa, records
-from sharktank_like.support.arguments import as_path
+from sharktank_like.support.arguments import Lora, as_path, as_paths
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.files import PathLike, read_json, require_file
 from sharktank_like.support.flags import as_argument, as_flags
@@ -48,6 +48,11 @@ def is_bundle(path: PathLike) -> bool:
     )
 
 
+def refuse_lora(bundle: PathLike, lora: Lora) -> None:
+    if as_paths(lora, "lora"):
+        raise InputError(f"{bundle} is a bundle, whose weights are fixed; give --lora to `build`")
+
+
 class Bundle:
     def __init__(self, folder: PathLike) -> None:
         self.folder = as_path(folder, "the bundle")
@@ -82,7 +87,8 @@ class Bundle:
         suffix = "cpu" if for_this_cpu and self.manifest.gpu_driver else "rebuilt"
         output = unused_path(folder.with_name(f"{folder.name}-{suffix}"))
         words = [origin.source or str(folder / DATASET), "-o", str(output)]
-        flags = [*as_flags(origin.quantization), *as_flags(options)]
+        flags = [f"--lora={adapter}" for adapter in origin.lora if origin.source]
+        flags += [*as_flags(origin.quantization), *as_flags(options)]
         if (interface := self.manifest.interface) is not None:
             plan, weights = interface.tensor_parallel_plan, words[0]
             if origin.source is None:

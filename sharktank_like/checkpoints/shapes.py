@@ -7,7 +7,12 @@ from typing import NoReturn
 import torch
 
 from sharktank_like.checkpoints.hf import hub
-from sharktank_like.checkpoints.hf.folder import read_config, read_generation, translate
+from sharktank_like.checkpoints.hf.folder import (
+    lasting_options,
+    read_config,
+    read_generation,
+    translate,
+)
 from sharktank_like.checkpoints.sources import Source, load, name_of
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families.translation import Translation, pattern_of
@@ -41,7 +46,9 @@ def load_shapes(source: Source, scheme: str | None) -> Dataset:
     translation = translate(config)
     theta = _placeholders(translation, dtype)
     model = Model(translation.decoder, theta, None, *read_generation(path))
-    return replace(model, name=name_of(source)).to_dataset()
+    return replace(
+        model, name=name_of(source), source_config=lasting_options(config.given)
+    ).to_dataset()
 
 
 def _find_config(source: PathLike) -> Path | None:

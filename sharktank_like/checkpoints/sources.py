@@ -1,13 +1,14 @@
 """`load`: from any SOURCE to a Dataset."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from sharktank_like.checkpoints.hf import hub
-from sharktank_like.checkpoints.hf.adapters import is_adapter_file, refuse_adapter
 from sharktank_like.checkpoints.hf.folder import read_folder
+from sharktank_like.checkpoints.lora.bases import split_source
 from sharktank_like.support import irpa
-from sharktank_like.support.arguments import as_path
+from sharktank_like.support.arguments import Lora, as_path
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
 from sharktank_like.types.dataset import INDEX_ENTRY, NAME, Dataset
@@ -16,23 +17,48 @@ Source = Dataset | PathLike
 
 _TORCH_MAGICS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # since torch 1.6, and before
 _META_WEIGHTS = "consolidated.00.pth"
-_NAMELESS_FILES = ("config", "model", "pytorch_model", "consolidated.00", "dataset")
+_NAMELESS_FILES = (
+    "config",
+    "model",
+    "pytorch_model",
+    "consolidated.00",
+    "dataset",
+    "adapter_config",
+    "adapter_model",
+)
 
 
-def load(source: Source, *, config: PathLike | None = None) -> Dataset:
-    """Opens a hub name, a Hugging Face folder, or a `.gguf`, `.irpa` or torch file.
+def load(source: Source, *, config: PathLike | None = None, lora: Lora = None) -> Dataset:
+    """Opens a hub name, a Hugging Face or PEFT folder, or a `.gguf`, `.irpa` or torch file.
 
     `config` is for a torch file with no `config.json` or `params.json` beside it.
+    `lora` is a PEFT adapter to merge, or a list of them.
     Tensors are memory-mapped, and read only when something needs their values.
     """
+    source, adapters = split_source(source, lora)
     if isinstance(source, Dataset):
         if config is not None:
             raise InputError("--config is only for a torch file of weights, which a Dataset is not")
-        return source
+        return with_adapters(source, adapters)
     dataset = _read(source, None if config is None else as_path(config, "config"))
     if "config" in dataset.properties:
         dataset.properties.setdefault(NAME, name_of(source))
+    return with_adapters(dataset, adapters)
+
+
+def with_adapters(dataset: Dataset, adapters: Sequence[PathLike]) -> Dataset:
+    """A new Dataset, if there are any."""
+    for source in adapters:
+        from sharktank_like.checkpoints.lora.adapter import read_adapter
+        from sharktank_like.checkpoints.lora.decoders import merge_into_dataset
+
+        dataset = merge_into_dataset(dataset, read_adapter(source))
+        dataset.properties[NAME] = adapted_name(dataset.properties.get(NAME) or "model", [source])
     return dataset
+
+
+def adapted_name(name: str, adapters: Sequence[PathLike]) -> str:
+    return " + ".join([name, *map(name_of, adapters)])
 
 
 def name_of(source: PathLike) -> str:
@@ -74,8 +100,6 @@ def _read(source: PathLike, config: Path | None) -> Dataset:
         from sharktank_like.checkpoints.gguf.model import read_model
 
         return read_model(*read_parts(path), path)
-    if is_adapter_file(path):
-        refuse_adapter(path, path.parent)
     if path.suffix in (".safetensors", ".json"):
         raise InputError(f"{path} is only part of a checkpoint; give its folder, {path.parent}")
     raise InputError(f"{path} is neither a GGUF file nor an .irpa dataset or a torch file")

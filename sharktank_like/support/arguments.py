@@ -4,7 +4,7 @@ import difflib
 import math
 import operator
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 
 from sharktank_like.support.errors import ArgumentError, InputError
+
+Lora = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+"""An adapter, or several to merge in turn."""
 
 
 def as_path(value: Any, name: str) -> Path:
@@ -29,6 +32,14 @@ def as_path(value: Any, name: str) -> Path:
     except (OSError, UnicodeError) as error:
         raise InputError(f"{name} cannot be used: {error}") from None
     return path
+
+
+def as_paths(value: Any, name: str) -> tuple[str | os.PathLike[str], ...]:
+    """None, one or a list. They stay as they are, since only a string can be a hub name."""
+    values = () if value is None else value if isinstance(value, list | tuple) else (value,)
+    for each in values:
+        as_path(each, name)
+    return tuple(values)
 
 
 def as_whole(value: Any, name: str) -> int:

@@ -1,14 +1,11 @@
 """Unusual configs and tensors that transformers loads, and adapters."""
 
 import json
-import shutil
 
-import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from huggingface_hub import errors
 
 import sharktank_like as stl
 from sharktank_like.checkpoints.hf.folder import translate
@@ -176,37 +173,3 @@ def test_an_adapter_beside_weights_is_told_of(weights, written, tmp_path, caplog
     (folder / "adapter_config.json").write_text("{")
     stl.load(folder)
     assert "a PEFT adapter for an unknown model" in caplog.text
-
-
-@pytest.mark.parametrize("has_config", [False, True])
-@pytest.mark.parametrize("file", ["", "adapter_model.safetensors", "adapter_model.bin"])
-def test_an_adapter_alone_names_its_base(file, has_config, written, tmp_path):
-    if has_config:
-        shutil.copy(written("llama") / "config.json", tmp_path)
-    with pytest.raises(stl.InputError, match=f"is a LoRA adapter for {BASE}.*merge_and_unload"):
-        stl.load(write_adapter(tmp_path) / file)
-
-
-def test_an_adapter_on_the_hub(written, tmp_path, monkeypatch, caplog):
-    remote, local = write_adapter(tmp_path / "remote"), tmp_path / "local"
-    local.mkdir()
-
-    def snapshot(name, allow_patterns):
-        for pattern in allow_patterns:
-            for path in remote.glob(pattern):
-                shutil.copy(path, local)
-        return local
-
-    def download(name, file):
-        if not (remote / file).exists():
-            raise errors.EntryNotFoundError(file)
-        return snapshot(name, [file]) / file
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    with pytest.raises(stl.InputError, match=f"someone/tuned is a LoRA adapter for {BASE}"):
-        stl.load("someone/tuned")
-    (local / "adapter_config.json").unlink()
-    shutil.copytree(written("llama"), remote, dirs_exist_ok=True)
-    stl.load("someone/tuned")
-    assert "NOT applied" in caplog.text

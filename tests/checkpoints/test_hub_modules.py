@@ -173,10 +173,10 @@ def test_a_bad_checkpoint_is_refused(bert, tmp_path, config, tensors, message):
         load_hub_module(edited_copy(bert, tmp_path / "m", config, tensors))
 
 
-def test_an_adapter_is_refused(bert, tmp_path):
+def test_an_adapter_must_name_its_base(bert, tmp_path):
     shutil.copy(bert / "config.json", tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(stl.InputError, match="not a whole model"):
+    with pytest.raises(stl.InputError, match="has no base_model_name_or_path"):
         load_hub_module(tmp_path)
 
 

@@ -1,49 +1,56 @@
-"""Recognizes PEFT's adapters, such as LoRA, which we do not apply."""
+"""Tells PEFT's adapters from whole models. `checkpoints/lora/` reads and merges them."""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NoReturn
 
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_json
 from sharktank_like.support.reporting import notice
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _LORA_TENSOR = re.compile(r"(^|\.)lora_(embedding_)?[AB](\.|$)", re.IGNORECASE)
-_HOW_TO_MERGE = (
-    "merge it first, with `peft.PeftModel.from_pretrained(base_model, adapter).merge_and_unload()`,"
-    " and give the folder that `save_pretrained` then writes"
-)
 
 
 def is_adapter_file(path: Path) -> bool:
     return path.name == ADAPTER_CONFIG or path.name.startswith("adapter_model.")
 
 
-def check_for_adapter(folder: Path, *, has_model: bool = False) -> None:
-    """Refuses an adapter that is alone, and tells of one that lies beside a model's weights."""
-    if any(map(is_adapter_file, folder.glob("adapter_*"))):
-        weights = [*folder.glob("*.safetensors*"), *folder.glob("pytorch_model*.bin*")]
-        if not has_model and all(map(is_adapter_file, weights)):
-            refuse_adapter(folder, folder)
+def folder_of(path: Path) -> Path:
+    """One of an adapter's files stands for its folder."""
+    return (
+        path.parent if path.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) and path.is_file() else path
+    )
+
+
+def is_adapter_alone(folder: Path) -> bool:
+    """Whether it holds an adapter, and no model's weights."""
+    patterns = ("*.safetensors*", "pytorch_model*.bin*", "consolidated.*.pth")
+    weights = (path for pattern in patterns for path in folder.glob(pattern))
+    return _has_adapter(folder) and all(map(is_adapter_file, weights))
+
+
+def notice_adapter(folder: Path) -> None:
+    """For the folder of a model's weights."""
+    if _has_adapter(folder):
         notice(
-            f"{folder} also holds {_describe(folder)}, which is NOT applied: only the base weights "
-            f"are read. To use the adapter, {_HOW_TO_MERGE}"
+            f"{folder} also holds {_describe(folder)}, which is NOT applied unless --lora names "
+            "that folder"
         )
-
-
-def refuse_adapter(source: Path | str, folder: Path) -> NoReturn:
-    raise InputError(f"{source} is {_describe(folder)}, not a whole model; {_HOW_TO_MERGE}")
 
 
 def refuse_lora_tensors(names: Iterable[str], origin: Path) -> None:
     if name := next(filter(_LORA_TENSOR.search, names), None):
         raise InputError(
-            f"{origin} holds a LoRA adapter that is not merged, such as {name}; call PEFT's "
-            "`merge_and_unload()` on the adapted model, and save the result"
+            f"{origin} holds a LoRA adapter that is not merged, such as {name}; save the adapter "
+            "by itself, with PEFT's `save_pretrained`, and give that folder"
         )
+
+
+def _has_adapter(folder: Path) -> bool:
+    return any(map(is_adapter_file, folder.glob("adapter_*")))
 
 
 def _describe(folder: Path) -> str:

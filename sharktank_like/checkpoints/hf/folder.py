@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sharktank_like.checkpoints.hf.adapters import check_for_adapter, refuse_lora_tensors
+from sharktank_like.checkpoints.hf.adapters import notice_adapter, refuse_lora_tensors
 from sharktank_like.checkpoints.hf.safetensors_files import read_safetensors
 from sharktank_like.checkpoints.quantized import assemble
 from sharktank_like.checkpoints.renaming import rename
@@ -58,7 +58,7 @@ def translate_config(folder: Path) -> Translation:
 
 
 def read_folder(folder: Path) -> Dataset:
-    check_for_adapter(folder)
+    notice_adapter(folder)
     config = read_config(folder / "config.json")
     translation = translate(config)
     named, has_safetensors = named_weights(folder), any(folder.glob("model*.safetensors*"))

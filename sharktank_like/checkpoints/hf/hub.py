@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sharktank_like.checkpoints.hf.adapters import ADAPTER_CONFIG, refuse_adapter
+from sharktank_like.checkpoints.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter_alone
 from sharktank_like.checkpoints.hf.folder import named_weights, translate_config
 from sharktank_like.checkpoints.quantized import SIDE_FILES, find_reader
 from sharktank_like.checkpoints.shards import indexed_files
@@ -34,6 +34,12 @@ _STAND_INS = {
     "tokenizer.json": list(tokenizer_files.OLDER_FILES),
 }
 """What to fetch for a model that lacks a file."""
+WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
 
 
 def is_name(source: object) -> bool:
@@ -56,7 +62,7 @@ def download(name: str, *, weights: bool = True) -> Path:
     import huggingface_hub
 
     with _explaining_errors(name):
-        config = _download_config(name)
+        config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
         if not weights:
             return config.parent
         translate_config(config.parent)  # refuse a model before downloading its weights
@@ -88,8 +94,32 @@ def download_weights(name: str, candidates: list[str]) -> Path:
         return folder
 
 
+def find_adapter(name: str) -> Path | None:
+    """The folder of its config, if this is an adapter. Errors are left to `download`."""
+    import huggingface_hub
+
+    try:
+        with _explaining_errors(name):
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=[ADAPTER_CONFIG]))
+    except InputError:
+        return None
+    if not (folder / ADAPTER_CONFIG).exists():
+        return None
+    return folder if is_adapter_alone(download_weights(name, WEIGHT_FILES)) else None
+
+
+def download_adapter(name: str) -> Path:
+    import huggingface_hub
+
+    others = ["generation_config.json", *tokenizer_files.FILES, *tokenizer_files.OLDER_FILES]
+    with _explaining_errors(name, ADAPTER_CONFIG):
+        huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)
+        huggingface_hub.snapshot_download(name, allow_patterns=others)
+    return download_weights(name, list(ADAPTER_WEIGHTS))
+
+
 @contextmanager
-def _explaining_errors(name: str) -> Iterator[None]:
+def _explaining_errors(name: str, file: str = "config.json") -> Iterator[None]:
     from huggingface_hub import errors
 
     not_here = f"{name} is not a file or folder here"
@@ -107,20 +137,8 @@ def _explaining_errors(name: str) -> Iterator[None]:
         ) from None
     except (errors.RepositoryNotFoundError, errors.EntryNotFoundError, errors.HFValidationError):
         raise InputError(
-            f"{not_here}, and the hub shows no model of that name with a config.json; "
+            f"{not_here}, and the hub shows no model of that name with a {file}; "
             "check the spelling, or run `hf auth login` if it is private"
         ) from None
     except errors.HfHubHTTPError as error:
         raise InputError(f"{not_here}, and the hub refused it: {error}") from None
-
-
-def _download_config(name: str) -> Path:
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
-    except errors.LocalEntryNotFoundError:  # the hub is out of reach, so asking again is no use
-        raise
-    except errors.EntryNotFoundError:
-        refuse_adapter(name, Path(huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)).parent)

@@ -5,6 +5,7 @@ tensors that we have read, so that nothing else in a checkpoint can act.
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from sharktank_like.checkpoints.hf import hub
-from sharktank_like.checkpoints.hf.adapters import check_for_adapter, refuse_lora_tensors
+from sharktank_like.checkpoints.hf.adapters import notice_adapter, refuse_lora_tensors
 from sharktank_like.checkpoints.hf.folder import named_weights, read_config
 from sharktank_like.checkpoints.hf.module_classes import (
     blaming_the_checkpoint,
@@ -22,22 +23,19 @@ from sharktank_like.checkpoints.hf.module_classes import (
 )
 from sharktank_like.checkpoints.hf.module_inputs import USE_BUILD_MODULE, example_inputs
 from sharktank_like.checkpoints.hf.safetensors_files import read_safetensors
-from sharktank_like.checkpoints.sources import name_of
+from sharktank_like.checkpoints.lora.adapter import read_adapter
+from sharktank_like.checkpoints.lora.bases import split_source
+from sharktank_like.checkpoints.lora.modules import class_for, merge_into_module
+from sharktank_like.checkpoints.sources import adapted_name, name_of
 from sharktank_like.checkpoints.torch.files import read_torch_folder
 from sharktank_like.models.families import FAMILIES
-from sharktank_like.support.arguments import as_path, as_text, as_whole
+from sharktank_like.support.arguments import Lora, as_path, as_text, as_whole
 from sharktank_like.support.errors import InputError, raise_problems
 from sharktank_like.support.files import PathLike
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import DEFINITION_FILE, Tokenizer
 from sharktank_like.types.tensors import PrimitiveTensor
 
-_WEIGHT_FILES = [
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-]
 _MOST_NAMES = 4
 
 
@@ -65,34 +63,45 @@ def is_torch_module(source: object) -> bool:
 
 
 def load_hub_module(
-    source: PathLike, submodule: str | None = None, *, max_seq_len: int | None = None
+    source: PathLike,
+    submodule: str | None = None,
+    *,
+    max_seq_len: int | None = None,
+    lora: Lora = None,
 ) -> HubModule:
     """In f32 and eval mode. `submodule` is a path such as `encoder` or `model.encoder`."""
     if submodule is not None:
         submodule = as_text(submodule, "submodule")
     if max_seq_len is not None and (max_seq_len := as_whole(max_seq_len, "max_seq_len")) < 2:
         raise InputError(f"--max-seq-len is 2 or more, not {max_seq_len}")
-    folder, name = _config_folder(source), name_of(source)
+    source, lora = split_source(source, lora)
+    folder, name = _config_folder(source), adapted_name(name_of(source), lora)
     settings = read_config(folder / "config.json")
     if not isinstance(settings.get("model_type"), str):
         settings.refuse("model_type", "it should name the kind of model")
     import_transformers(settings)
     with quietly():
         kind, config = choose_class(settings, name)  # refuses before the weights are downloaded
+        adapters = [read_adapter(each) for each in lora]
+        kind = class_for(adapters, kind, config)
         if hub.is_name(source):
             named = named_weights(folder)
-            folder = hub.download_weights(str(source), [named] if named else _WEIGHT_FILES)
+            folder = hub.download_weights(str(source), [named] if named else hub.WEIGHT_FILES)
         model, outcome = _instantiate(kind, config, _read_weights(folder), name)
+        supplied = {key for adapter in adapters for key in merge_into_module(model, adapter)}
         module = model if submodule is None else _find_submodule(model, submodule)
-        _check_weights(model, module, outcome, name)
+        _check_weights(model, module, outcome, name, supplied)
         with blaming_the_checkpoint(f"we have no example that {name} takes", USE_BUILD_MODULE):
             kwargs, shapes = example_inputs(module, getattr(module, "config", config), max_seq_len)
             module(**kwargs)  # here a failure is easier to read than from inside torch.export
-    size = getattr(config.get_text_config(), "vocab_size", 0)
+    size = getattr(model.config.get_text_config(), "vocab_size", 0)
     return HubModule(module, f"{name} ({submodule})" if submodule else name, kwargs, shapes, size)
 
 
-def load_hub_tokenizer(source: PathLike) -> Tokenizer | None:
+def load_hub_tokenizer(source: PathLike, adapters: Sequence[PathLike] = ()) -> Tokenizer | None:
+    for adapter in reversed(adapters):
+        if tokenizer := Tokenizer.from_folder(read_adapter(adapter).folder):
+            return tokenizer
     if hub.is_name(source):
         hub.download_weights(str(source), [DEFINITION_FILE])
     return Tokenizer.from_folder(_config_folder(source))
@@ -105,7 +114,7 @@ def _config_folder(source: PathLike) -> Path:
 
 
 def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
-    check_for_adapter(folder)
+    notice_adapter(folder)
     named, has_safetensors = named_weights(folder), any(folder.glob("model*.safetensors*"))
     if not named and not has_safetensors and any(folder.glob("pytorch_model*.bin*")):
         tensors = read_torch_folder(folder)
@@ -156,10 +165,16 @@ def _find_submodule(model: Any, path: str) -> torch.nn.Module:
         ) from None
 
 
-def _check_weights(model: Any, module: torch.nn.Module, outcome: dict[str, Any], name: str) -> None:
-    """transformers makes up what is missing. Outside `module`, that is harmless."""
+def _check_weights(
+    model: Any, module: torch.nn.Module, outcome: dict[str, Any], name: str, supplied: set[str]
+) -> None:
+    """transformers makes up what is missing. Outside `module`, that is harmless.
+
+    So it is for the tensors that an adapter has `supplied`, such as a new head.
+    """
     own = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
     idle = {key for key, t in model.state_dict(keep_vars=True).items() if id(t) not in own}
+    idle |= supplied
     problems = [f"{key} is missing" for key in sorted(outcome["missing_keys"]) if key not in idle]
     problems += [
         f"{key} has the shape {list(stored)}, not {list(expected)}"

@@ -38,15 +38,13 @@ _BLOCK_NAMES = {  # Meta's, and torchtune's
 
 
 def read_state_dict(path: Path, config_path: Path | None) -> Dataset:
-    if adapters.is_adapter_file(path):
-        adapters.refuse_adapter(path, path.parent)
     tensors = {
         _as_weight(name): tensor
         for name, tensor in meta_files.read_parts(path).items()
         if name not in _RECOMPUTED_BUFFERS
     }
     adapters.refuse_lora_tensors(tensors, path)
-    adapters.check_for_adapter(path.parent, has_model=True)
+    adapters.notice_adapter(path.parent)
     config_path = _find_config(config_path or path.parent, path)
     config = _read_config(config_path, tensors)
     translation = translate(config)
