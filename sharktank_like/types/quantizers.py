@@ -214,6 +214,18 @@ class BlockQuantizer(Quantizer):
         return scales.repeat_interleave(min(self.length, x.shape[-1]), -1)[..., : x.shape[-1]]
 
 
+class NarrowQuantizer(BlockQuantizer):
+    """Keeps to codes whose products with two bytes fit 16 bits. Only export adds it."""
+
+    LARGEST = 64
+
+    def describe(self) -> str:
+        return f"to ±{self.LARGEST}, dynamic per {self.length} channels"
+
+    def _block_scales(self, x: torch.Tensor) -> torch.Tensor:
+        return (block_amax(x, self.length) / self.LARGEST).clamp(min=SMALLEST_SCALE)
+
+
 class FP4Quantizer(BlockQuantizer):
     """Rounds to 4-bit floats, with the blocks and scales of its layout."""
 

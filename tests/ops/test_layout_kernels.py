@@ -12,7 +12,7 @@ from sharktank_like.export.targets import resolve_target
 from sharktank_like.ops.kernels.cpu.integers import has_integer_product
 from sharktank_like.types.layouts import GroupedLayout
 from sharktank_like.types.packing import pack_bits
-from sharktank_like.types.quantizers import BlockQuantizer
+from sharktank_like.types.quantizers import BlockQuantizer, NarrowQuantizer
 from sharktank_like.validation.layer import run_layer
 from tests.helpers.common import FP8, compiled, error, random_tokens, slow_but, write_llama
 from tests.helpers.layouts import (
@@ -66,15 +66,22 @@ def test_integer_products(name, target, rows, tmp_path):
 
 
 @pytest.mark.parametrize("rows", slow_but([101], [1, 101]))
-@pytest.mark.parametrize("target", ["cpu", "cpu:x86-64-v3"])
-def test_integer_products_in_long_runs(target, rows):
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        ("cpu", BlockQuantizer),
+        ("cpu:x86-64-v3", BlockQuantizer),
+        ("cpu:x86-64-v3", NarrowQuantizer),
+    ],
+)
+def test_integer_products_in_long_runs(target, kind, rows):
     """The rows fill more than one block, and one of them has only the largest codes."""
     torch.manual_seed(0)
     shapes = {"a": (45, 640), "b": (9, 640)}
     leaves = {key: random_tensor("int8 per channel", shape) for key, shape in shapes.items()}
-    theta = stl.Theta(leaves | {"bias": torch.randn(9), "q": BlockQuantizer(128)})
+    theta = stl.Theta(leaves | {"bias": torch.randn(9), "q": kind(128)})
     x = torch.randn(rows, 640)
-    x[0] = leaves["a"].dequantize()[0].sign()
+    x[0] = 1
     report = stl.validate_layer(products, theta, x, target=target)
     assert max(check.error for check in report.checks) < 1e-5, report
 

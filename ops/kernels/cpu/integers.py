@@ -6,7 +6,7 @@ Other processors take the float path, which every layout has.
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -21,10 +21,14 @@ from sharktank_like.ops.kernels.cpu.rounding import scale_of_row
 from sharktank_like.ops.kernels.cpu.x86 import instruction
 from sharktank_like.ops.kernels.shared.channels import is_scaled_per_channel
 from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, nearest_code
-from sharktank_like.ops.kernels.shared.formulas import scale_from_amax
 from sharktank_like.ops.registry import Target
 from sharktank_like.types.fp4 import FP4, MAGNITUDES
-from sharktank_like.types.quantizers import BlockQuantizer, Quantizer
+from sharktank_like.types.quantizers import (
+    SMALLEST_SCALE,
+    BlockQuantizer,
+    NarrowQuantizer,
+    Quantizer,
+)
 from sharktank_like.types.tensors import InferenceTensor
 
 _NIBBLE, _LARGEST_INPUT, _LARGEST_INT16 = 4, 127, 32767
@@ -69,8 +73,10 @@ class IntegerArithmetic(Arithmetic):
         self._center = _FP4_CENTER if self._is_fp4 else panels.layout.center
         self._largest_code = max(_FP4_INTEGERS) if self._is_fp4 else 2**panels.layout.bits - 1
         self._quads = self.columns_per_step // QUAD
-        # AVX2 sums pairs of products in 16 bits, which whole bytes would overflow.
-        self._parts = 2 if panels.layout.bits == 8 and not self._has_vnni else 1
+        is_narrow = isinstance(quantizer, NarrowQuantizer)
+        self._largest_input = NarrowQuantizer.LARGEST if is_narrow else _LARGEST_INPUT
+        # AVX2 sums pairs of products in 16 bits, which whole bytes on both sides would overflow.
+        self._parts = 2 if panels.layout.bits == 8 and not self._has_vnni and not is_narrow else 1
         self._is_symmetric = not (panels.layout.has_zero or panels.layout.has_offset)
         self._factor_count = 0 if not panels.has_groups else 1 if self._is_symmetric else 2
         self.fields_per_step = self._parts * self._quads + self._factor_count
@@ -88,7 +94,8 @@ class IntegerArithmetic(Arithmetic):
             row_scale = None if self._block else scale_of_row(code, x, row, quantizer, self._amax)
             for block in code.range(0, x.width, length):
                 largest = source.load(block, length).magnitude_bits().reduce("maxsi").view("f32")
-                scale = scale_from_amax(largest, torch.int8) if row_scale is None else row_scale
+                scale = (largest / self._largest_input).at_least(SMALLEST_SCALE)
+                scale = scale if row_scale is None else row_scale
                 for k in (block + first for first in range(0, length, unit)):
                     codes = nearest_code(source.load(k, unit) / scale, torch.int8)
                     place = order.origin(code, row, block) + k
@@ -151,21 +158,19 @@ class IntegerArithmetic(Arithmetic):
     ) -> list[Value]:
         """Adds up as many quads as 16 bits are sure to hold, and widens only their sum."""
         largest_code = self._largest_code >> _NIBBLE * (self._parts - 1)
-        together = min(self._quads, _LARGEST_INT16 // (2 * largest_code * _LARGEST_INPUT))
+        together = min(self._quads, _LARGEST_INT16 // (2 * largest_code * self._largest_input))
         for part, first in itertools.product(range(self._parts), range(0, self._quads, together)):
-            pairs: list[Value] = []
+            pairs: dict[int, Value] = {}
             for quad in range(first, first + together):
                 weights = fields(part * self._quads + quad).view("i32")
-                quads = (source.load_raw(quad).broadcast(weights.lanes) for source in inputs)
-                pairs = _added(pairs, (_byte_products(weights, x) for x in quads))
-            factor = pairs[0].code.constant(1 << _NIBBLE * part, "i16", pairs[0].lanes)
-            dots = _added(dots, (instruction("avx2.pmadd.wd", "i32", p, factor) for p in pairs))
+                for row, source in enumerate(inputs):
+                    new = _byte_products(weights, source.load_raw(quad).broadcast(weights.lanes))
+                    pairs[row] = _pinned(pairs[row] + new if row in pairs else new)
+                    if quad == first + together - 1:  # at once, which frees its registers
+                        factor = new.code.constant(1 << _NIBBLE * part, "i16", new.lanes)
+                        wide = instruction("avx2.pmadd.wd", "i32", pairs[row], factor)
+                        dots[row] = _pinned(dots[row] + wide)
         return dots
-
-
-def _added(totals: Sequence[Value], terms: Iterable[Value]) -> list[Value]:
-    pairs = zip(totals, terms, strict=True)
-    return [_pinned(total + term) for total, term in pairs] if totals else list(terms)
 
 
 def _pinned(value: Value) -> Value:

@@ -23,7 +23,7 @@ from sharktank_like.export.graphs.nodes import (
 from sharktank_like.ops.kernels.cpu.integers import LONGEST_STEP, has_integer_product
 from sharktank_like.ops.kernels.shared.channels import is_scaled_per_channel
 from sharktank_like.ops.registry import Target
-from sharktank_like.types.quantizers import BlockQuantizer
+from sharktank_like.types.quantizers import BlockQuantizer, NarrowQuantizer
 
 
 def round_to_int8(
@@ -39,7 +39,8 @@ def round_to_int8(
         if is_wanted and all(cut % length == 0 for cut in cuts):
             if is_scaled_per_channel(weight):  # then fewer scales are faster
                 length = max(length, math.gcd(LONGEST_STEP, width, *cuts))
-            quantizer = BlockQuantizer(length)
+            is_narrow = is_scaled_per_channel(weight) and "avx512vnni" not in target.features
+            quantizer = (NarrowQuantizer if is_narrow else BlockQuantizer)(length)
             node.target, _ = Call.of(ops.fused_linear, given | {"quantizer": quantizer})
             rounded.append(weight.name.removesuffix(".weight"))
     return rounded
