@@ -4,14 +4,14 @@ import functools
 import math
 import operator
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from sharktank_like.ops import products
-from sharktank_like.ops.emit.mlir import Code, Size, Value
+from sharktank_like.ops.emit.mlir import Code, Size, Value, Variable
 from sharktank_like.ops.emit.specialization import Specialization
 from sharktank_like.ops.registry import Kernel, Op, Target
 from sharktank_like.support.errors import InputError
@@ -46,6 +46,9 @@ class Buffer:
     name: str
     shape: tuple[Size, ...]
     dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return self.name
 
     @property
     def type(self) -> str:
@@ -264,6 +267,17 @@ class Trace(Code):
             f"-> {result.type}{result.dims}"
         )
         return Symbol(self, result)
+
+    def carrying(self, buffers: Sequence[Buffer], count: Size) -> Iterator[Value]:
+        """A loop of dispatches. Each round sees the buffers under the names that the last left."""
+        self.flush()
+        products = dict(self._products)
+        with self.scope():
+            self._variables += cast(list[Variable], buffers)
+            for number in self.range(0, count):
+                yield number
+                self.flush()
+        self._products = products
 
     def transfer(self, x: Symbol, device: int, name: str | None = None) -> Symbol:
         self.flush()

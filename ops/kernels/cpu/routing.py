@@ -85,9 +85,10 @@ def expert_bias(trace: Trace, x: Symbol, experts: Symbol, bias: InferenceTensor)
     return result
 
 
-def _columns(trace: Trace, shape: Sequence[Size]) -> Symbol:
-    result = trace.new(shape, torch.int64)
-    with per_row(trace, "columns", result) as (code, row):
+def _columns(x: Symbol, shape: Sequence[Size]) -> Symbol:
+    result = x.trace.new(shape, torch.int64)
+    with per_row(x.trace, "columns", result) as (code, row):
+        code.read(x)
         for column in code.range(0, result.width):
             code.write(result).row(row).store(column, column)
     return result

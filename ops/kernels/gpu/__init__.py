@@ -5,6 +5,13 @@ also compiles for a CPU, which is how it is checked where there is no GPU. Impor
 registers the kernels.
 """
 
-from sharktank_like.ops.kernels.gpu import attention, linear, routing, row_sums, tokenwise
+from sharktank_like.ops.kernels.gpu import (
+    attention,
+    linear,
+    recurrent,
+    routing,
+    row_sums,
+    tokenwise,
+)
 
-__all__ = ["attention", "linear", "routing", "row_sums", "tokenwise"]
+__all__ = ["attention", "linear", "recurrent", "routing", "row_sums", "tokenwise"]

@@ -135,8 +135,12 @@ def expert_bias(trace: Trace, x: Symbol, experts: Symbol, bias: InferenceTensor)
     return compute(trace, "expert_bias", x.shape, x.dtype, element)
 
 
-def _columns(trace: Trace, shape: Sequence[Size]) -> Symbol:
-    return compute(trace, "columns", shape, torch.int64, lambda code, row, column: column)
+def _columns(x: Symbol, shape: Sequence[Size]) -> Symbol:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
+        code.at(x, row, 0)
+        return column
+
+    return compute(x.trace, "columns", shape, torch.int64, element)
 
 
 register_head_linear("gpu", _columns)

@@ -120,6 +120,15 @@ class _Memory:
     def __init__(self, pointer: Pointer, address: int, size: int, dtype: Any) -> None:
         self.name, self.is_writable = pointer.name, pointer.role != "input"
         self.data = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype)
+        self.is_updated = pointer.role == "updated"
+        self.written = np.zeros(len(self.data) * self.is_updated, bool)
+
+    def read(self, index: NDArray[Any]) -> NDArray[Any]:
+        self.check(index, "reads")
+        # Programs run in no order, and `replay` counts on this.
+        if self.is_writable and (not self.is_updated or self.written.take(index).any()):
+            raise StrayAccessError(f"reads its output {self.name}")
+        return self.data.take(index)
 
     def check(self, index: NDArray[Any], verb: str) -> None:
         if index.size and index.view(np.uint64).max() >= len(self.data):
@@ -147,16 +156,11 @@ def _add_pointer(pointer: Any, offset: Any) -> Any:
 
 def _load(pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
     memory, index = pointers.dtype.memory, pointers.data
-    if memory.is_writable:  # programs run in no order, and `replay` counts on this
-        raise StrayAccessError(f"reads its output {memory.name}")
     live = None if mask is None or _distinct(mask.data).all() else mask.data
     if live is None:
-        memory.check(index, "reads")
-        return TensorHandle(memory.data.take(index), pointers.get_element_ty())
+        return TensorHandle(memory.read(index), pointers.get_element_ty())
     values = np.full(index.shape, 0 if other is None else other.data, memory.data.dtype)
-    index = index[live]
-    memory.check(index, "reads")
-    values[live] = memory.data.take(index)
+    values[live] = memory.read(index[live])
     return TensorHandle(values, pointers.get_element_ty())
 
 
@@ -167,6 +171,8 @@ def _store(pointers: Any, value: Any, mask: Any, *_: Any) -> None:
     index = pointers.data[live]
     memory.check(index, "writes")
     memory.data[index] = value.data[live].view(memory.data.dtype)
+    if memory.is_updated:
+        memory.written[index] = True
 
 
 @functools.cache

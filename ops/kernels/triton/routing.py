@@ -75,8 +75,9 @@ def expert_bias(trace: Trace, x: Symbol, experts: Symbol, bias: InferenceTensor)
     return each_element("expert_bias", elementwise.expert_bias_kernel, y, arguments)
 
 
-def _columns(trace: Trace, shape: Sequence[Size]) -> Symbol:
-    return each_element("columns", elementwise.columns_kernel, trace.new(shape, torch.int64), {})
+def _columns(x: Symbol, shape: Sequence[Size]) -> Symbol:
+    y = x.trace.new(shape, torch.int64)
+    return each_element("columns", elementwise.columns_kernel, y, {"unread": x})
 
 
 register_head_linear("triton", _columns)

@@ -120,7 +120,12 @@ def positions_kernel(
 
 @triton.jit
 def columns_kernel(
-    y: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr
+    unread: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     row, column, mask = own_tile(rows, WIDTH, BLOCK_M, BLOCK_K)
     tl.store(y + row * WIDTH + column, row * 0 + column, mask)
