@@ -19,6 +19,20 @@ _FILES = (  # where several families can hold a model, it is written as the firs
     "internlm",
     "llama4",
     "qwen",
+    "deepseek",
+    "gemma",
+    "gemma4",
+    "glm4_moe",
+    "gpt_neox",
+    "gpt_oss",
+    "granite",
+    "mistral3",
+    "olmo",
+    "phi3",
+    "qwen2_moe",
+    "qwen3_5",
+    "qwen3_next",
+    "smollm3",
 )
 _BUILT_IN: dict[str, Family] = {}
 for _file in _FILES:

@@ -1,12 +1,12 @@
 """Makes a decoder's blocks, edits them, and describes them again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families.settings import Options, Settings
-from sharktank_like.models.layers import Block, FeedForward, MoE
+from sharktank_like.models.layers import Block, FeedForward, MoE, Rotary
 from sharktank_like.models.positions import alibi_slopes
 from sharktank_like.support.limits import MOST_BLOCKS
 
@@ -61,6 +61,40 @@ def with_windows(
     window = config.size("sliding_window") if any(sliding) else None
     windows = [window if is_sliding else None for is_sliding in sliding]
     return with_blocks(decoder, lambda i, block: with_attention(block, window=windows[i]))
+
+
+def all_but_every(period: int, decoder: Decoder) -> list[bool]:
+    """For each block, whether it is not the last of a run of `period`."""
+    return [(index + 1) % period != 0 for index in range(len(decoder.blocks))]
+
+
+def read_mixed_windows(
+    decoder: Decoder, config: Settings, usual: Sequence[bool], *, is_on: bool = True
+) -> Decoder:
+    """`sliding_window` applies as `layer_types` says, or else to the `usual` blocks."""
+    sliding = config.per_block("layer_types", _SLIDING, usual)
+    if any(sliding) and not is_on:
+        config.refuse("layer_types", "sliding layers need a sliding_window that is turned on")
+    window = config.size("sliding_window") if any(sliding) else None
+    return with_mixed_windows(decoder, sliding, window)
+
+
+def with_mixed_windows(decoder: Decoder, sliding: Sequence[bool], window: int | None) -> Decoder:
+    """The layers with a window get a cache of their own."""
+    windows = [window if is_sliding else None for is_sliding in sliding]
+    decoder = with_blocks(decoder, lambda i, block: with_attention(block, window=windows[i]))
+    return replace(decoder, window_cache=True)
+
+
+def with_window_rotary(decoder: Decoder, rotary: Rotary) -> Decoder:
+    """For the layers that have a window."""
+    return with_blocks(
+        decoder, lambda _, b: with_attention(b, rotary=rotary) if b.attention.window else b
+    )
+
+
+def with_experts(decoder: Decoder, moe: MoE, is_sparse: Callable[[int], bool]) -> Decoder:
+    return with_blocks(decoder, lambda i, b: replace(b, feed_forward=moe) if is_sparse(i) else b)
 
 
 def describe_windows(decoder: Decoder, per_layer: bool) -> Options:

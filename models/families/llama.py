@@ -5,7 +5,7 @@ from sharktank_like.models.families import blocks, gguf_metadata, rope
 from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation
-from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Norm
+from sharktank_like.models.layers import Attention, Block, FeedForward, MoE, Norm, Rotary
 
 ATTENTION_NAMES = {
     "blk.{}.attn_q": "model.layers.{}.self_attn.q_proj",
@@ -27,6 +27,11 @@ NAMES = {
     "output_norm": "model.norm",
     "output": "lm_head",
 }
+QK_NORM_NAMES = {
+    "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
+    "blk.{}.attn_k_norm": "model.layers.{}.self_attn.k_norm",
+}
+QKV = ("blk.{}.attn_q", "blk.{}.attn_k", "blk.{}.attn_v")
 SIZES = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -44,10 +49,7 @@ def translate(config: Settings) -> Translation:
     kinds = config.get("layer_types", [])
     if not isinstance(kinds, list) or any(str(kind) not in blocks.FULL_ATTENTION for kind in kinds):
         config.ignore("layer_types", _NO_WINDOW)
-    biased = [
-        *(ATTENTION_NAMES if config.flag("attention_bias", False) else ()),
-        *(FEED_FORWARD_NAMES if config.flag("mlp_bias", False) else ()),
-    ]
+    biased = read_biased(config, has_mlp_bias=True)
     return Translation(read_decoder(config, lenient=True), NAMES, biased, is_tied(config))
 
 
@@ -60,13 +62,33 @@ def read_decoder(config: Settings, *, lenient: bool = False) -> Decoder:
         config.tolerate(rope_interleaved=False)
     else:
         config.expect(rope_interleaved=False)
-    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    head_dim = config.size("head_dim", width // heads)
-    rotary, context_length = rope.read_rotary(config, head_dim, lenient=lenient)
-    norm = Norm(config.number("rms_norm_eps", 1e-6))
-    attention = Attention(heads, config.size("num_key_value_heads", heads), head_dim, rotary)
-    block = Block(attention, read_feed_forward(config), norm)
-    return blocks.repeated(block, config, width, context_length)
+    rotary, length = rope.read_rotary(config, read_head_dim(config), lenient=lenient)
+    return read_decoder_with(config, rotary, length)
+
+
+def read_decoder_with(
+    config: Settings, rotary: Rotary, length: int, layer: FeedForward | MoE | None = None
+) -> Decoder:
+    """For a family that reads its own positions, and perhaps its own feed-forward layer."""
+    heads, norm = config.size("num_attention_heads"), read_norm(config)
+    sizes = heads, config.size("num_key_value_heads", heads), read_head_dim(config)
+    block = Block(Attention(*sizes, rotary), layer or read_feed_forward(config), norm)
+    return blocks.repeated(block, config, config.size("hidden_size"), length)
+
+
+def read_norm(config: Settings) -> Norm:
+    return Norm(config.number("rms_norm_eps", 1e-6))
+
+
+def read_head_dim(config: Settings) -> int:
+    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+
+
+def read_biased(config: Settings, *, has_mlp_bias: bool = False) -> list[str]:
+    return [
+        *(ATTENTION_NAMES if config.flag("attention_bias", False) else ()),
+        *(FEED_FORWARD_NAMES if has_mlp_bias and config.flag("mlp_bias", False) else ()),
+    ]
 
 
 def read_feed_forward(config: Settings, width_key: str = "intermediate_size") -> FeedForward:

@@ -1,6 +1,7 @@
 """The rotary options of a Hugging Face config."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -13,27 +14,87 @@ from sharktank_like.support.reporting import notice
 
 _KINDS = {kind: kind for kind in ("default", "linear", "dynamic", "llama3", "yarn")}
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 _USUAL_LENGTHS = [2**power for power in range(3, 21)]
 
 
-def read_rotary(config: Settings, dim: int, *, lenient: bool = False) -> tuple[Rotary, int]:
+def read_rotary(
+    config: Settings, dim: int, *, lenient: bool = False, rope: Settings | None = None
+) -> tuple[Rotary, int]:
     """The rotary positions, and the length of the context that they reach.
 
-    Reads both spellings: `rope_theta` with `rope_scaling`, and `rope_parameters`. `lenient` is for
-    a family whose code in transformers is known to act on no other option: those get a notice.
+    `lenient` is for a family whose code in transformers is known to act on no other option: those
+    get a notice. `rope` is the `section`, for a family that has read its own options from it.
     """
-    require_at_most(dim, MOST_HEAD_CHANNELS, "the size of a head")
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    if config.get("rope_scaling") and config.get("rope_parameters"):
-        config.ignore("rope_parameters", "rope_scaling comes first")
-    length = config.size("max_position_embeddings", 2048)
-    rotary = Rotary(rope.number("rope_theta", config.number("rope_theta", 10000)))
-    kind = rope.choice(rope.spelling("rope_type", "type"), _KINDS, "default")
-    shares = rope if "partial_rotary_factor" in rope else config
-    if lenient and kind == "default":  # with scaling, transformers fails on it
+    rope = rope or section(config)
+    shares = rope if _SHARE in rope else config
+    if lenient and kind_of(rope) == "default":  # with scaling, transformers fails on it
         shares.tolerate(partial_rotary_factor=1)
     else:
         shares.expect(partial_rotary_factor=1)
+    return _read_scaled(config, rope, dim, lenient)
+
+
+def read_partial_rotary(
+    config: Settings, dim: int, share: float, rope: Settings | None = None
+) -> tuple[Rotary, int]:
+    """For a family that rotates a part of each head, by default this `share` of it."""
+    rope = rope or section(config)
+    width = rotated_width(config, rope, dim, share)
+    rotary, length = _read_scaled(config, rope, width, lenient=True)
+    return replace(rotary, width=None if width == dim else width), length
+
+
+def section(config: Settings) -> Settings:
+    """In either spelling: `rope_scaling`, with `rope_theta` beside it, or `rope_parameters`."""
+    if config.get("rope_scaling") and config.get("rope_parameters"):
+        config.ignore("rope_parameters", "rope_scaling comes first")
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def sections_by_layer_type(
+    config: Settings, full_base: float, sliding_base: float
+) -> tuple[Settings, Settings]:
+    """For full attention and for windows. The older `rope_scaling` is only for the first."""
+    both = config.section("rope_parameters")
+    full, sliding = both.section("full_attention"), both.section("sliding_attention")
+    both.refuse_unread()
+    if not full.given:
+        full = config.section("rope_scaling").with_defaults(rope_type="default")
+    else:
+        full = full.with_options(**config.section("rope_scaling").given)
+    return full.with_defaults(rope_theta=full_base), sliding.with_defaults(rope_theta=sliding_base)
+
+
+def kind_of(rope: Settings) -> object:
+    return rope.get(rope.spelling("rope_type", "type"), "default")
+
+
+def base_of(config: Settings, rope: Settings) -> float:
+    return rope.number("rope_theta", config.number("rope_theta", 10000))
+
+
+def rotated_width(config: Settings, rope: Settings, dim: int, share: float) -> int:
+    shares = rope if _SHARE in rope else config
+    width = int(dim * shares.number(_SHARE, share))
+    if not 2 <= width <= dim or width % 2:
+        shares.with_defaults(**{_SHARE: share}).refuse(
+            _SHARE, f"it should come to an even number of a head's {dim} channels"
+        )
+    return width
+
+
+def ignore_unread(rope: Settings) -> None:
+    rope.tolerate(type=kind_of(rope))
+    for key in rope.unread():
+        rope.ignore(key)
+
+
+def _read_scaled(config: Settings, rope: Settings, dim: int, lenient: bool) -> tuple[Rotary, int]:
+    require_at_most(dim, MOST_HEAD_CHANNELS, "the size of a head")
+    length = config.size("max_position_embeddings", 2048)
+    rotary = Rotary(base_of(config, rope))
+    kind = rope.choice(rope.spelling("rope_type", "type"), _KINDS, "default")
     if kind == "linear":
         rotary = Rotary(rotary.base, (rope.number("factor"),) * (dim // 2))
     elif kind == "dynamic":
@@ -47,9 +108,7 @@ def read_rotary(config: Settings, dim: int, *, lenient: bool = False) -> tuple[R
         rotary = _yarn(rope, rotary.base, dim, original_length, factor)
         length = max(length, int(original_length * factor))
     if lenient:
-        rope.tolerate(type=kind)
-        for key in rope.unread():
-            rope.ignore(key)
+        ignore_unread(rope)
     else:
         rope.refuse_unread("type", "factor", "finetuned", _ORIGINAL_LENGTH)
     return rotary, length

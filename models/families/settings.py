@@ -34,6 +34,12 @@ class Settings:
         result._usual_sizes = self._usual_sizes
         return result
 
+    def with_options(self, **options: object) -> "Settings":
+        """They replace the given ones."""
+        result = Settings({**self.given, **options}, self._origin, self._prefix)
+        result._usual_sizes = self._usual_sizes
+        return result
+
     def with_usual_sizes(self, **sizes: int) -> "Settings":
         """Defaults that describe one particular model, so taking one is worth a notice."""
         result = self.with_defaults()
@@ -69,11 +75,24 @@ class Settings:
             self.refuse(key, "it should be a whole number")
         return int(value)
 
+    def count(self, key: str, default: int, most: int = LARGEST_SIZE) -> int:
+        """A size that may be 0."""
+        return 0 if self.get(key, default) == 0 else self.size(key, default, most)
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if key in self else None
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self._require(key, default)
         if type(value) not in (int, float) or not 1e-38 < value < 1e38:
             self.refuse(key, "it should be a positive number that float32 can hold")
         return float(value)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self._require(key, None)
+        if not isinstance(values, list) or len(values) != count:
+            self.refuse(key, f"it should list {count} numbers")
+        return [self.with_options(**{key: value}).number(key) for value in values]
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)

@@ -87,8 +87,7 @@ class Translation:
         )
         if place is None:
             raise InputError(f"the family's names do not say where {pattern_of(node)} is")
-        forms = place if isinstance(place, tuple) else (place,)
-        modules = [Module(form) if isinstance(form, str) else form for form in forms]
+        modules = forms_of(place)
         return [replace(m, name=m.name.replace("{}", block[0])) if block else m for m in modules]
 
 
@@ -99,6 +98,24 @@ def pattern_of(node: str) -> str:
 def biased_in(tensors: Iterable[str]) -> set[str]:
     """The patterns of the nodes that have a bias among these tensors' names."""
     return {pattern_of(name).removesuffix(".bias") for name in tensors if name.endswith(".bias")}
+
+
+def forms_of(place: Place) -> tuple[Module, ...]:
+    forms = place if isinstance(place, tuple) else (place,)
+    return tuple(Module(form) if isinstance(form, str) else form for form in forms)
+
+
+def offset_norms(names: Mapping[str, str]) -> dict[str, Place]:
+    """For a family that stores a norm's weight less 1."""
+    return {
+        node: Module(name, offset=1) if node.endswith("_norm") else name
+        for node, name in names.items()
+    }
+
+
+def fused_gate_and_up(name: str, width: int) -> dict[str, Place]:
+    gate, up = (Rows(half, 2 * width) for half in torch.arange(2 * width).chunk(2))
+    return {"blk.{}.ffn_gate": Module(name, gate), "blk.{}.ffn_up": Module(name, up)}
 
 
 def fused_attention(

@@ -8,7 +8,10 @@ from sharktank_like.support.reporting import notice
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.tensors import Leaf, PrimitiveTensor
 
-_RECOMPUTED_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_RECOMPUTED_BUFFERS = (
+    ".rotary_emb.inv_freq",
+    *(f".{module}.{mask}" for module in ("attn", "attention") for mask in ("bias", "masked_bias")),
+)
 _OTHER_BUFFERS = (
     "inv_freq",
     "original_inv_freq",

@@ -72,13 +72,15 @@ def test_cross_attention_is_left_out(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     "family",
-    ["llama", *(name for name in families.VARIANTS if "," not in name and name != "llama4")],
+    ["llama", *(n for n in families.VARIANTS if "," not in n and n not in families.MULTIMODAL)],
 )
 def test_every_option_has_the_default_of_transformers(family, caplog):
-    spelled_out = json.loads(transformers.AutoConfig.for_model(family).to_json_string(False))
+    needed = {"num_experts_per_tok": 6} if family == "deepseek_v2" else {}  # it has no default
+    config = transformers.AutoConfig.for_model(family, **needed)
+    spelled_out = json.loads(config.to_json_string(False))
     expected = translate(Settings(spelled_out, "config.json")).decoder
     assert not caplog.text
-    assert translate(Settings({"model_type": family}, "config.json")).decoder == expected
+    assert translate(Settings({"model_type": family, **needed}, "config.json")).decoder == expected
     assert "lacks vocab_size; taking the default" in caplog.text
 
 

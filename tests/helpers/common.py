@@ -73,6 +73,9 @@ def randomize(model):
             parameter.data.normal_(0, parameter.shape[-1] ** -0.5)
         else:
             parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer.normal_(0 if name.endswith("bias") else 1, 0.2)
     return model.eval()
 
 

@@ -48,6 +48,52 @@ _VISION = {
     "projector_input_dim": 16,
     "projector_output_dim": 16,
 }
+_GEMMA = _LLAMA | {"head_dim": 16, "pad_token_id": 2}
+_GEMMA2 = _GEMMA | {"sliding_window": 11, "query_pre_attn_scalar": 9}
+_GEMMA4 = _GEMMA | {
+    "sliding_window": 11,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": 512,
+    "hidden_size_per_layer_input": 16,
+    "final_logit_softcapping": 3.0,
+}
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 44}
+_QWEN_EXPERTS = _EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 52}
+_GROUPED_EXPERTS = _EXPERTS | {
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.7,
+}
+_DEEPSEEK = (_LLAMA | _GROUPED_EXPERTS) | {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+}
+_HYBRID = _LLAMA | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_TOWER = {key: _VISION[key] for key in list(_VISION)[:5]} | {"patch_size": 14}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_QWEN_TOWER |= {"out_hidden_size": 72, "num_position_embeddings": 4, "patch_size": 2}
+MULTIMODAL = {
+    "llama4": ("llama4_text", _VISION),
+    "gemma3": ("gemma3_text", _TOWER),
+    "gemma4": ("gemma4_text", None),
+    "mistral3": ("ministral3", _TOWER | {"head_dim": 8}),
+    "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
+}
+"""The type of the language model, and the config of the part that sees."""
 _CONFIGS = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 11},
@@ -61,7 +107,25 @@ _CONFIGS = {
     "mixtral": _LLAMA | {"num_local_experts": 4},
     "qwen3_moe": _LLAMA | {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 44},
     "llama4_text": _LLAMA4,
-    "llama4": _LLAMA4,
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA2,
+    "gemma4_text": _GEMMA4,
+    "phi3": _LLAMA | {"pad_token_id": 2},
+    "olmo2": _LLAMA | {"pad_token_id": 2},
+    "olmo3": _LLAMA | {"pad_token_id": 2, "sliding_window": 11},
+    "granite": _LLAMA,
+    "smollm3": _LLAMA | {"pad_token_id": 2, "no_rope_layer_interval": 2},
+    "gpt_neox": _POSITIONED | {"intermediate_size": 100, "rotary_pct": 0.5},
+    "ministral3": _LLAMA | {"head_dim": 16},
+    "qwen2_moe": _LLAMA | _QWEN_EXPERTS,
+    "glm4_moe": _LLAMA | _GROUPED_EXPERTS | {"head_dim": 16},
+    "gpt_oss": _LLAMA | {"head_dim": 16, "num_local_experts": 5, "num_experts_per_tok": 2},
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
+    "qwen3_next": _HYBRID | _QWEN_EXPERTS,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _QWEN_EXPERTS,
 }
 
 
@@ -75,6 +139,35 @@ _WINDOW = {"use_sliding_window": True, "sliding_window": 9}
 _FIRST_SLIDES = {"layer_types": ["sliding_attention", "full_attention"]}
 _NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True}
 _TIED = {"tie_word_embeddings": True}
+_UNTIED = {"tie_word_embeddings": False}
+_BIASED = {"attention_bias": True}
+_SLOW_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+_MINISTRAL3 = _rope(
+    "yarn", factor=16.0, original_max_position_embeddings=10, llama_4_scaling_beta=0.4
+)
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.5, 2.0],
+    "long_factor": [2.0, 5.0, 9.0],
+}
+_GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 44,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+}
+
+
+def _two_ropes(full):
+    sliding = {"rope_type": "default", "rope_theta": 90.0}
+    both = {"full_attention": full["rope_parameters"], "sliding_attention": sliding}
+    return _FIRST_SLIDES | {"rope_parameters": both}
+
 
 VARIANTS = {
     "mistral": {},
@@ -135,6 +228,72 @@ VARIANTS = {
     },
     "llama4_text, yarn under the norm": _rope("yarn") | {"rms_norm_eps": 0.1},
     "llama4": _rope("llama3", low_freq_factor=1.0, high_freq_factor=1.0),
+    "gemma": {},
+    "gemma, biases, untied": _BIASED | _UNTIED | _SLOW_ROPE | {"hidden_act": "relu"},
+    "gemma2": {},
+    "gemma2, no caps, the second slides": {
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
+    "gemma3_text": _two_ropes(_rope("linear")),
+    "gemma3_text, capped, biases": _BIASED | _FIRST_SLIDES | {"final_logit_softcapping": 3.0},
+    "gemma3": _two_ropes(_rope("linear")),
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+    },
+    "gemma4_text, experts, keys as values": _FIRST_SLIDES | _GEMMA4_EXPERTS,
+    "gemma4_text, own rope, biases": _BIASED
+    | _two_ropes(_rope("proportional", partial_rotary_factor=0.5)),
+    "gemma4": _FIRST_SLIDES,
+    "phi3": {"sliding_window": 11},
+    "phi3, longrope on a part, tied": _TIED
+    | {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 64},
+    "olmo2": {},
+    "olmo2, biases, tied": _BIASED | _TIED | _SLOW_ROPE,
+    "olmo3": _two_ropes(_rope("yarn", attention_factor=1.2)),
+    "granite": {
+        "embedding_multiplier": 5.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 3.0,
+    },
+    "granite, biases, tied": _BIASED | _TIED | {"mlp_bias": True},
+    "smollm3": {},
+    "smollm3, a window, biases": _WINDOW | _BIASED | {"no_rope_layers": [0, 1], "mlp_bias": True},
+    "gpt_neox": {},
+    "gpt_neox, sequential, scaled, tied": _TIED
+    | _rope("yarn", partial_rotary_factor=0.7)
+    | {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "gelu_fast"},
+    "ministral3": _MINISTRAL3,
+    "ministral3, a window": _MINISTRAL3 | {"sliding_window": 11},
+    "mistral3": _MINISTRAL3,
+    "mistral3, of mistral": {"model_type": "mistral", "sliding_window": None},
+    "qwen2_moe": {},
+    "qwen2_moe, normalized, a window, a dense layer": _WINDOW
+    | {"norm_topk_prob": True, "mlp_only_layers": [1], "qkv_bias": False, "stacked": True},
+    "glm4_moe": _BIASED | {"use_qk_norm": True},
+    "glm4_moe, one group, unnormalized": _rope("yarn", partial_rotary_factor=0.25)
+    | {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "n_shared_experts": 2},
+    "gpt_oss": _rope("yarn", truncate=False) | {"sliding_window": 11, "swiglu_limit": 1.0},
+    "gpt_oss, no biases on attention": {"attention_bias": False, "swiglu_alpha": 1.2},
+    "deepseek_v2": _rope("yarn", mscale=0.7, mscale_all_dim=0.7) | {"q_lora_rank": None},
+    "deepseek_v2, groups, biases": _BIASED
+    | {"topk_method": "group_limited_greedy", "mlp_bias": True, "rms_norm_eps": 0.01},
+    "deepseek_v3": _rope("yarn", mscale=1.0, mscale_all_dim=1.0),
+    "deepseek_v3, rotary in halves, unnormalized": _rope("yarn", mscale_all_dim=0.5)
+    | {"rope_interleave": False, "norm_topk_prob": False, "stacked": True},
+    "qwen3_next": {},
+    "qwen3_next, biases, a dense layer": _BIASED
+    | _rope("yarn", partial_rotary_factor=0.5)
+    | {"mlp_only_layers": [0], "norm_topk_prob": False, "linear_conv_kernel_dim": 3},
+    "qwen3_5_text": {},
+    "qwen3_5": _TIED | {"rms_norm_eps": 0.01},
+    "qwen3_5_moe_text": {},
+    "qwen3_5_moe": {"stacked": True},
 }
 """The name begins with the `model_type`."""
 
@@ -200,7 +359,6 @@ def _as_internlm2(state):
 
 
 _FULL_HEADS = {"num_key_value_heads": 6}
-_SLOW_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
 _PUBLISHED = _POSITIONED | {"intermediate_size": 100}
 _BAICHUAN_13B = _COMMON | {"intermediate_size": 100, "model_max_length": 160}
 
@@ -234,7 +392,7 @@ LOOKALIKES = {
 """The model that transformers makes, the publisher's config, and how the tensors are stored."""
 
 ONE_OF_EACH = [
-    *(name for name in VARIANTS if "," not in name and name not in ("ministral", "llama4")),
+    *(name for name in VARIANTS if "," not in name and name not in ("ministral", *MULTIMODAL)),
     "qwen",
     "baichuan, 2, 13B",
     "internlm",
@@ -288,9 +446,15 @@ def random_theta(nodes):
 
 
 def _make(model_type, options):
-    options = json.loads(json.dumps(_CONFIGS[model_type] | options))  # transformers edits them
-    if model_type == "llama4":
-        config = transformers.Llama4Config(text_config=options, vision_config=_VISION)
-        return randomize(transformers.Llama4ForConditionalGeneration(config))
+    text_type, vision = MULTIMODAL.get(model_type, (model_type, None))
+    options = json.loads(json.dumps(_CONFIGS[text_type] | options))  # transformers edits them
+    kind = transformers.AutoModelForCausalLM
+    if model_type in MULTIMODAL:
+        kind = transformers.AutoModelForImageTextToText
+        tied = {key: options[key] for key in _TIED if key in options}
+        text = {"model_type": text_type} | options
+        options = {"text_config": text, "vision_config": vision and dict(vision), **tied}
     config = transformers.AutoConfig.for_model(model_type, **options)
-    return randomize(transformers.AutoModelForCausalLM.from_config(config))
+    # Its default attention leaves out the cap on the scores.
+    exact = {"attn_implementation": "eager"} if model_type == "gemma2" else {}
+    return randomize(kind.from_config(config, **exact))
