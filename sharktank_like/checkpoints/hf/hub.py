@@ -88,7 +88,7 @@ def download_weights(name: str, candidates: list[str]) -> Path:
             patterns = ["config.json", ADAPTER_CONFIG, glob.escape(file)]
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
             if (folder / file).exists():
-                for shard in indexed_files(folder / file) if file.endswith(".json") else ():
+                for shard in indexed_files(folder / file) if file.endswith(".index.json") else ():
                     huggingface_hub.hf_hub_download(name, shard.name)
                 break
         return folder
@@ -96,11 +96,8 @@ def download_weights(name: str, candidates: list[str]) -> Path:
 
 def find_adapter(name: str) -> Path | None:
     """The folder of its config, if this is an adapter. Errors are left to `download`."""
-    import huggingface_hub
-
     try:
-        with _explaining_errors(name):
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=[ADAPTER_CONFIG]))
+        folder = download_weights(name, [ADAPTER_CONFIG])
     except InputError:
         return None
     if not (folder / ADAPTER_CONFIG).exists():
@@ -114,7 +111,7 @@ def download_adapter(name: str) -> Path:
     others = ["generation_config.json", *tokenizer_files.FILES, *tokenizer_files.OLDER_FILES]
     with _explaining_errors(name, ADAPTER_CONFIG):
         huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)
-        huggingface_hub.snapshot_download(name, allow_patterns=others)
+        huggingface_hub.snapshot_download(name, allow_patterns=[ADAPTER_CONFIG, *others])
     return download_weights(name, list(ADAPTER_WEIGHTS))
 
 

@@ -23,6 +23,7 @@ def split_source(source: T, lora: Lora) -> tuple[T | str, Sequence[PathLike]]:
     adapters = as_paths(lora, "lora")
     if not isinstance(source, str | os.PathLike) or (folder := _adapter_folder(source)) is None:
         return source, adapters
+    read_json(folder / ADAPTER_CONFIG)  # if it is damaged, --lora is no remedy
     try:
         base = base_of(folder)
         if _adapter_folder(base) is not None:
