@@ -97,15 +97,12 @@ RUN_BY_TRANSFORMERS = [name for name in families.VARIANTS if "," not in name]
 
 
 @pytest.mark.parametrize("name", slow_but(["gpt2", "falcon", "gptj"], RUN_BY_TRANSFORMERS))
-def test_dora_on_every_linear_layer_of_a_family(name, tmp_path):
+def test_every_linear_layer_of_a_family(name, tmp_path):
     model = families.write_with_model(name, tmp_path / "base")
-    linear = torch.nn.Linear, transformers.Conv1D
-    targets = "|".join(
-        name
-        for name, layer in model.named_modules()
-        if type(layer) in linear and "gate" not in name
-    )
-    adapted = write_adapter(model, tmp_path / "a", use_dora=True, target_modules=f"({targets})")
+    layers, linear = dict(model.named_modules()), (torch.nn.Linear, transformers.Conv1D)
+    targets = "|".join(name for name, layer in layers.items() if type(layer) in linear)
+    use_dora = not any(name.endswith("experts") for name in layers)  # PEFT has none for stacks
+    adapted = write_adapter(model, tmp_path / "a", use_dora=use_dora, target_modules=f"({targets})")
     assert_merges(tmp_path / "base", tmp_path / "a", adapted)
 
 
@@ -113,6 +110,7 @@ def test_dora_on_every_linear_layer_of_a_family(name, tmp_path):
     ("name", "options"),
     [
         ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"]}),
+        ("gpt_oss", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
         ("qwen3_moe", {"target_modules": [], "target_parameters": ["down_proj", "gate.weight"]}),
         ("qwen3_moe", {"target_modules": ["q_proj"], "modules_to_save": ["experts"]}),
         (
