@@ -74,6 +74,7 @@ def test_an_adapter_is_not_overwritten(one_block, tuned, command):
     assert "would overwrite the input" in command("export", tuned[0], "-o", one_block).err
 
 
+@pytest.mark.slow
 def test_shapes_only_follow_the_adapter(one_block, tmp_path):
     model = reference_model(one_block)
     model.resize_token_embeddings(310, mean_resizing=False)

@@ -82,7 +82,9 @@ CASES = {
 STAY_TIED = ("tied, tokens", "tied, kept so", "tied, saved and kept so")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", slow_but(["patterns", "rslora", "dora", "saved modules", "tied, embedding"], CASES)
+)
 def test_options(case, tmp_path):
     config, options = CASES[case]
     model = families.write_with_model("llama", tmp_path / "base", **config)
@@ -96,7 +98,7 @@ def test_options(case, tmp_path):
 RUN_BY_TRANSFORMERS = [name for name in families.VARIANTS if "," not in name]
 
 
-@pytest.mark.parametrize("name", slow_but(["gpt2", "falcon", "gptj"], RUN_BY_TRANSFORMERS))
+@pytest.mark.parametrize("name", slow_but(["gpt2", "falcon"], RUN_BY_TRANSFORMERS))
 def test_every_linear_layer_of_a_family(name, tmp_path):
     model = families.write_with_model(name, tmp_path / "base")
     layers, linear = dict(model.named_modules()), (torch.nn.Linear, transformers.Conv1D)
@@ -106,6 +108,7 @@ def test_every_linear_layer_of_a_family(name, tmp_path):
     assert_merges(tmp_path / "base", tmp_path / "a", adapted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -143,7 +146,7 @@ def test_experts_as_modules_of_their_own(tmp_path):
     assert error(stl.load(base, lora=tmp_path).root_theta.tensor(name).as_torch(), expected) < 1e-6
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", slow_but([True], [False, True]))
 @pytest.mark.parametrize("options", [{}, {"modules_to_save": ENDS}, {"target_modules": ENDS}])
 def test_a_larger_vocabulary_and_its_tokenizer(tied, options, tmp_path):
     base, adapter = tmp_path / "base", tmp_path / "a"
@@ -213,6 +216,7 @@ def test_a_quantized_base_is_decoded(pair, tmp_path, caplog):
         stl.load(quantized, lora=tmp_path)
 
 
+@pytest.mark.slow
 def test_adapters_merge_in_turn(pair, tmp_path):
     base, first, _ = pair
     model = peft.PeftModel.from_pretrained(reference_model(base), first).merge_and_unload()
@@ -352,6 +356,7 @@ def test_a_torch_module(name, tmp_path):
     assert error(plain(**found.kwargs)[0], found.module(**found.kwargs)[0]) > 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [99, 103])
 def test_a_torch_module_gets_the_head_that_was_trained(words, tmp_path):
     base, adapter = tmp_path / "base", tmp_path / "a"

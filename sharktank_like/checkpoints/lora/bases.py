@@ -43,8 +43,9 @@ def base_of(folder: Path) -> str:
     base = config.get(_BASE)
     if not base or not isinstance(base, str):
         raise InputError(f"{path} has no {_BASE}")
+    is_here = as_path(base, _BASE).exists()
     if not hub.is_name(base):
-        if not as_path(base, _BASE).exists():
+        if not is_here:
             raise InputError(f"its base, {base}, is not here")
     elif config.get("revision", "main") != "main":
         raise InputError(f"it needs the revision {config.get('revision')!r} of {base}")
@@ -52,8 +53,8 @@ def base_of(folder: Path) -> str:
 
 
 def _adapter_folder(source: PathLike) -> Path | None:
+    path = hub.snapshot_in(as_path(source, "the source"))
     if hub.is_name(source):
         return hub.find_adapter(str(source))
-    path = hub.snapshot_in(as_path(source, "the source"))
     folder = folder_of(path)
     return folder if folder != path or is_adapter_alone(folder) else None
