@@ -26,7 +26,7 @@ Kernels = Mapping[str, tuple[Any, Specialization]]
 
 _REMEDY = "export with --gpu-kernels portable"
 _ALIGNMENT = 16  # IREE aligns every binding to 64 bytes
-_PTX_VERSIONS = {80: 84, 89: 84, 90: 84, 100: 87, 120: 87}
+_PTX_VERSIONS = {80: 84, 89: 84, 90: 84, 100: 88, 120: 87}
 """By default it is that of Triton's own ptxas, which only a driver as new would load."""
 
 

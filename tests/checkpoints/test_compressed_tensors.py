@@ -47,12 +47,12 @@ def test_weights_and_logits_match_transformers(name, small, tmp_path):
     assert dataset.nbytes < 1.05 * (folder / "model.safetensors").stat().st_size
 
 
-def test_fp8_in_blocks(small, tmp_path, caplog):
+def test_fp8_in_blocks(small, tmp_path):
     scheme = preset("FP8_BLOCK", block_structure=[16, 32])
     scheme.input_activations.group_size = 32
     folder = write_compressed(small, tmp_path, {"group": scheme})
     assert_same_weights(stl.load(folder), decompressed(folder))
-    assert "one scale per token" in caplog.text
+    assert distance(folder, decompressed(folder)) < 1e-4
 
 
 def test_a_name_wins_over_a_pattern_and_that_over_a_class(small, tmp_path):

@@ -186,7 +186,7 @@ def test_fbgemm_bounds_its_activations_and_leaves_some_layers_alone(small, tmp_p
 
 
 @pytest.mark.parametrize("scale_format", ["float", "ue8m0"])
-def test_block_fp8_decodes_as_transformers_does(small, tmp_path, caplog, scale_format):
+def test_block_fp8_decodes_as_transformers_does(small, tmp_path, scale_format):
     config = transformers.FineGrainedFP8Config(weight_block_size=[32, 16], scale_fmt=scale_format)
     producer = Fp8Quantize(SimpleNamespace(quantization_config=config))
 
@@ -195,7 +195,8 @@ def test_block_fp8_decodes_as_transformers_does(small, tmp_path, caplog, scale_f
 
     folder = with_linears(small, tmp_path / "hf", config.to_dict(), convert)
     assert_same_weights(stl.load(folder), reference_model(folder))
-    assert caplog.text.count("one scale per token") == 1
+    inputs = stl.load(folder).root_theta.tensor("blk.0.ffn_up.q_input")
+    assert inputs.describe() == "to float8_e4m3fn, dynamic per 16 channels"
 
 
 def test_the_last_block_of_fp8_may_be_short(small, tmp_path):
@@ -245,7 +246,7 @@ def drop(key):
         ("gptq_4", {}, put("g_idx", torch.full([64], 2)), "points outside its 2 groups"),
         ("gptq_4", {}, put("qweight", torch.ones(8, 32)), "qweight as float32.*, not int32"),
         ("gptq_4_act_order", {}, drop("g_idx"), "has no g_idx"),
-        ("modelopt", {"quant_algo": "NVFP4"}, None, "quant_algo = 'NVFP4'"),
+        ("modelopt", {"quant_algo": "W8A16"}, None, "quant_algo = 'W8A16'"),
         ("modelopt", {}, drop("input_scale"), "has no input_scale"),
         ("modelopt", {}, put("input_scale", torch.zeros(())), "not positive and finite"),
         ("modelopt", {}, put("weight_scale", torch.ones(3)), r"shape \[3\], not \[1, 1\]"),

@@ -30,6 +30,7 @@ INSTRUCTIONS = {  # for an fp8 dataset
     "gfx1201": r"v_wmma_f32_\w+_fp8_fp8",
     "gfx1100": r"v_wmma_f32_\w+_b?f16",
     "sm_120": r"QMMA\S*E4M3\.E4M3",
+    "sm_100": r"UTCQMMA",  # which is tcgen05
     "sm_90": r"QGMMA\S*E4M3\.E4M3",  # which is wgmma
     "sm_89": r"QMMA\S*E4M3\.E4M3",
     "sm_80": r"HMMA\S*BF16",
@@ -146,7 +147,9 @@ def test_the_portable_products_have_matrix_instructions(target, export):
     for rows in ("L", "16"):
         for size in PRODUCTS["8B"]:
             for found in instructions_of(kernels, rf"linear_\w+_{rows}x{size}"):
-                assert re.search(INSTRUCTIONS["sm_80" if target == "sm_90" else target], found)
+                assert re.search(
+                    INSTRUCTIONS[target if has_fp8 or "gfx" in target else "sm_80"], found
+                )
     assert all(instructions_of(kernels, "attention_scores"))
     assert all(instructions_of(kernels, "attention_values"))
     assert ("no fp8 matrix instructions" in outcome.err) != has_fp8

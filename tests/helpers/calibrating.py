@@ -11,6 +11,7 @@ from sharktank_like.quantization.schemes import apply_scheme
 from tests.helpers.common import random_tokens
 
 CALIBRATED = [name for name, scheme in SCHEMES.items() if scheme.needs_calibration]
+IN_BLOCKS = [name for name in SCHEMES if "fp4" in name or name == "fp8-block"]
 SAMPLES = [random_tokens(length, seed) for seed, length in enumerate((100, 100, 100, 37))]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from compressed_tensors import ModelCompressor, quantization
 from compressed_tensors.quantization import preset_name_to_scheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 import sharktank_like as stl
 from tests.helpers.common import (
@@ -64,6 +64,8 @@ def write_compressed(source, folder, groups, ignore=("lm_head",), kv_cache_schem
         for key in ("input_scale", "k_scale", "v_scale"):
             if hasattr(module, key):
                 getattr(module, key).data.uniform_(0.04, 0.06)
+        if hasattr(module, "input_global_scale"):
+            module.input_global_scale.data.uniform_(200, 400)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
@@ -74,8 +76,11 @@ def write_compressed(source, folder, groups, ignore=("lm_head",), kv_cache_schem
 def _choose_weight_scales(module):
     rows, columns = module.weight_scale.shape if module.weight_scale.dim() == 2 else (1, 1)
     blocks = module.weight.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+    outer = getattr(module, "weight_global_scale", None)
+    if outer is not None:
+        outer.data.copy_(generate_gparam(*module.weight.aminmax()))
     scale, zero = calculate_qparams(
-        blocks.amin((1, 3)), blocks.amax((1, 3)), module.quantization_scheme.weights
+        blocks.amin((1, 3)), blocks.amax((1, 3)), module.quantization_scheme.weights, outer
     )
     module.weight_scale.data.copy_(scale.view_as(module.weight_scale))
     if hasattr(module, "weight_zero_point"):

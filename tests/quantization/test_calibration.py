@@ -184,7 +184,7 @@ def test_eight_tokens_with_a_dead_channel_and_twins(tmp_path, scheme, caplog):
     source = edited_copy(write_llama(tmp_path / "a", **sizes), tmp_path / "b", tensors=degenerate)
     samples = write_samples(tmp_path, [random_tokens(8)])
     dataset, report = quantize_with_report(source, scheme, **samples)
-    assert error(logits(dataset), logits(source)) < 0.3
+    assert error(logits(dataset), logits(source)) < (0.4 if "w4a4" in scheme else 0.3)
     if SCHEMES[scheme].codes == "int4":
         assert "blk.0.attn_v: plain rounding of the columns whose input was always 0" in str(report)
         assert "fewer tokens than input channels" in caplog.text
@@ -222,7 +222,7 @@ def test_the_same_inputs_give_the_same_bytes_and_spare_a_tied_embedding(tmp_path
     assert source.fingerprint() == fingerprint
     saved = stl.load(paths[0])
     assert logits(saved).equal(logits(made))
-    assert 0 < error(logits(saved), logits(source)) < 0.25
+    assert 0 < error(logits(saved), logits(source)) < (0.4 if "w4a4" in scheme else 0.25)
     tables = (d.root_theta.tensor("token_embd.weight").dequantize() for d in (saved, source))
     assert torch.equal(*tables)
     assert isinstance(saved.root_theta.tensor("output.weight"), stl.PlanarQuantizedTensor)

@@ -13,6 +13,7 @@ from sharktank_like.quantization.observing import Observer
 from tests.helpers import families
 from tests.helpers.calibrating import (
     CALIBRATED,
+    IN_BLOCKS,
     SAMPLES,
     logits,
     quantize_with_report,
@@ -62,6 +63,8 @@ def test_every_scheme_rounds_every_product_but_the_routers(folder, samples, name
     reference, leaves = logits(source), source.root_theta.flatten().items()
     matrices = {n for n, leaf in leaves if n.startswith("blk") and len(leaf.shape) > 1}
     for scheme_name, scheme in SCHEMES.items():
+        if scheme_name in IN_BLOCKS:  # see test_block_schemes.py
+            continue
         options = samples | {"quantize_kv": "int8"} if scheme.needs_calibration else {}
         stl.quantize(source, scheme_name, **options).save(tmp_path / "model.irpa")
         saved = stl.load(tmp_path / "model.irpa")

@@ -44,6 +44,8 @@ class Chip:
     fp4: tuple[str, ...] = ()
     """The layouts that its 4-bit matrix instructions take."""
     fp4_tiles: Tiles = _FP4_TILES
+    stepped_rows: int = 128
+    """The most rows in a tile whose sums are scaled after each step. More would spill."""
 
 
 _KIB = 1024
@@ -55,6 +57,11 @@ _HOPPER = (  # wgmma takes no fewer than 64 channels
     (Tiles(128, 128, 128, 8, 3), Tiles(64, 64, 128, 4, 3)),
     Tiles(64, 64, 256, 4, 6),
     Tiles(128, 64, 0, 8, 3),
+)
+_BLACKWELL = (  # a thread reads a whole row of sums from tensor memory, so decoding has less room
+    _HOPPER[0],
+    (Tiles(64, 128, 128, 8, 3), Tiles(64, 64, 128, 4, 3)),
+    *_HOPPER[2:],
 )
 _AMPERE = (
     (Tiles(128, 128, 128, 8, 3), Tiles(64, 64, 128, 4, 4)),
@@ -83,8 +90,10 @@ CHIPS = {
     "gfx1201": Chip("hip", "gfx1201", 32, 56, 64 * _KIB, _E4M3, *_RDNA),
     "gfx1100": Chip("hip", "gfx1100", 32, 96, 64 * _KIB, None, *_RDNA),
     "sm_120": Chip("cuda", 120, 32, 170, 99 * _KIB, _E4M3, *_AMPERE, _MX_AND_NV),
-    "sm_100": Chip("cuda", 100, 32, 148, 227 * _KIB, _E4M3, *_HOPPER, _MX_AND_NV),
-    "sm_90": Chip("cuda", 90, 32, 132, 227 * _KIB, _E4M3, *_HOPPER),
+    "sm_100": Chip(
+        "cuda", 100, 32, 148, 227 * _KIB, _E4M3, *_BLACKWELL, _MX_AND_NV, stepped_rows=32
+    ),
+    "sm_90": Chip("cuda", 90, 32, 132, 227 * _KIB, _E4M3, *_HOPPER, stepped_rows=64),
     "sm_89": Chip("cuda", 89, 32, 128, 99 * _KIB, _E4M3, *_AMPERE),
     "sm_80": Chip("cuda", 80, 32, 108, 99 * _KIB, None, *_AMPERE),  # an RTX 3090's memory
 }

@@ -51,6 +51,9 @@ def matrix_tiles(
     if stacks > 1:  # an expert's rows are gathered, and each one's address takes registers
         choices = tuple(t._replace(m=min(t.m, 64), n=min(t.n, 128)) for t in choices)
 
+    if step:  # a step's sums and each row's scale take registers too
+        choices = tuple(t._replace(m=min(t.m, chip.stepped_rows)) for t in choices)
+
     def fills(tiles: Tiles) -> bool:
         return stacks * -(-rows // tiles.m) * -(-channels // tiles.n) >= _FULL * chip.processors
 

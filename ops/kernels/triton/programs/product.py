@@ -99,8 +99,8 @@ def product_kernel(
             sums = tl.zeros((BLOCK_N, UNITS), tl.float32)
         else:
             sums = tl.zeros((BLOCK_N, BLOCK_M), SUMS if X_BLOCK is None else tl.float32)
-        if X_BLOCK is not None:
-            blocks = x_block_scales + row * ((INPUTS + X_BLOCK - 1) // X_BLOCK)
+        if X_BLOCK is not None:  # as offsets, which take half the registers of pointers
+            blocks = row.to(tl.int32) * ((INPUTS + X_BLOCK - 1) // X_BLOCK)
         for start in range(0, INPUTS, BLOCK_K):
             if INPUTS % BLOCK_K == 0:
                 a = tl.load(inputs + start)
@@ -118,7 +118,7 @@ def product_kernel(
                 a = tl.reshape(widen(a, None, tl.float32), (1, UNITS, UNIT))
                 if X_BLOCK is not None:
                     block = tl.minimum(columns, INPUTS - 1) // X_BLOCK
-                    a *= tl.load(blocks[:, None] + block[None, :])[:, :, None]
+                    a *= tl.load(x_block_scales + blocks[:, None] + block[None, :])[:, :, None]
                 if scale is None:
                     w = tl.reshape(widen(w, CODES, tl.float32), (BLOCK_N, UNITS, UNIT))
                     sums += tl.sum(w * a, 2)
@@ -139,7 +139,7 @@ def product_kernel(
                         group = scale + line * GROUPS + (start + ORIGIN % GROUP) // GROUP
                         part *= widen(tl.load(group), SCALES, tl.float32)[:, None]
                     if X_BLOCK is not None:
-                        part *= tl.load(blocks + start // X_BLOCK)[None, :]
+                        part *= tl.load(x_block_scales + (blocks + start // X_BLOCK))[None, :]
                     sums += part
 
     if BLOCK_M == 1:
