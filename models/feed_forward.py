@@ -99,6 +99,8 @@ class MoE:
     """Whether a learned factor for each expert multiplies its weight."""
     own_norms: Norm | None = added(None)
     """In place of the block's: before the router, and around the routed and the shared experts."""
+    held: tuple[int, ...] | None = added(None)
+    """Set by sharding: the first of the experts that one rank has, and their number."""
 
     def __post_init__(self) -> None:
         require_at_most(self.expert_count, MOST_EXPERTS, "the number of experts")

@@ -64,9 +64,10 @@ def moe(layer: MoE, x: Tensor, scope: Scope) -> Tensor:
     weights, experts = scope.route(layer, logits, scores)
     before, after = (weights, None) if layer.weighs_inputs else (None, weights)
     copies = scope.spread(scope.norm(x, norm, f"ffn_norm{ROUTED}"), layer.chosen_count, before)
-    gate_and_up = scope.linear(copies, *expert.up_nodes(ROUTED), experts=experts)
-    hidden = scope.activate(gate_and_up, expert.activation, f"ffn_hidden{ROUTED}", expert.clamp)
-    routed = scope.mixed_linear(hidden, experts, after, f"ffn_down{ROUTED}")
+    own, experts = scope.for_own_experts(layer, experts)
+    gate_and_up = own.linear(copies, *expert.up_nodes(ROUTED), experts=experts)
+    hidden = own.activate(gate_and_up, expert.activation, f"ffn_hidden{ROUTED}", expert.clamp)
+    routed = own.mixed_linear(hidden, experts, after, f"ffn_down{ROUTED}")
     if layer.shared is None:
         return routed
     routed = scope.norm(routed, norm, f"ffn_post_norm{ROUTED}")
@@ -74,7 +75,7 @@ def moe(layer: MoE, x: Tensor, scope: Scope) -> Tensor:
     shared = feed_forward(layer.shared, x, scope, SHARED)
     shared = scope.norm(shared, norm, f"ffn_post_norm{SHARED}")
     if layer.gates_shared:
-        shared = scope.gate(shared, scope.logits(x, SHARED_GATE), f"ffn_gated{SHARED}")
+        shared = scope.gate_tokens(shared, x, SHARED_GATE)
     return scope.add(routed, shared, "ffn_mixture")
 
 

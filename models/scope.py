@@ -14,6 +14,7 @@ from sharktank_like.models.cache import cache_quantizers
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch, LayerCache
 from sharktank_like.ops.tokenwise import Activation
+from sharktank_like.support.errors import InputError
 from sharktank_like.types.quantizers import DynamicScaledQuantizer, Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 from sharktank_like.types.theta import Theta
@@ -53,6 +54,8 @@ class Projection:
 class Scope:
     theta: Theta
     step: Step
+    held: tuple[Tensor, int] | None = None
+    """Under expert parallelism: each row's expert, by this rank's numbers, and how many it has."""
 
     def norm(self, x: Tensor, norm: Norm | None, name: str) -> Tensor:
         if norm is None:
@@ -64,6 +67,8 @@ class Scope:
         """One that spans all heads needs the other ranks' squares."""
         if not (layer.qk_norm and layer.qk_norm_sizes and self.step.all_reduce):
             return self.norm(x, layer.qk_norm, name)
+        if layer.qk_norm.centred or self.theta.optional_tensor(name, "bias"):
+            raise InputError(f"{name} spans all heads, so with a mean or a bias it cannot be split")
         own = ops.mean_square(x, layer.qk_norm_sizes[name == "attn_k_norm"])
         squares, epsilon = self.step.all_reduce(ops.add, own), layer.qk_norm.epsilon
         return self.step.tap(name, ops.normalize(x, squares, self._weight(name), epsilon))
@@ -80,6 +85,11 @@ class Scope:
     def gate(self, x: Tensor, logits: Tensor, name: str) -> Tensor:
         return self.step.tap(name, ops.gate(x, logits))
 
+    def gate_tokens(self, x: Tensor, source: Tensor, name: str) -> Tensor:
+        """The logit has no tap of its own: one number may cancel, and has no relative error."""
+        untapped = Scope(self.theta, Step())
+        return self.gate(x, untapped.logits(source, name), name)
+
     def lookup(self, tokens: Tensor, name: str, like: Tensor) -> Tensor:
         return self.step.tap(name, ops.embedding(tokens, self._weight(name), like.dtype))
 
@@ -91,7 +101,7 @@ class Scope:
             y = ops.clamped_swiglu(parts[0], parts[1], clamp.steepness, clamp.limit)
         else:
             y = ops.activate(parts[0], parts[1] if len(parts) > 1 else None, activation)
-        return self.step.tap(name, y)
+        return self.step.tap(name, self._own_rows(y))
 
     def rotary(self, x: Tensor, layer: Attention, name: str) -> Tensor:
         if (rotary := layer.rotary) is None:
@@ -137,6 +147,14 @@ class Scope:
         weights, experts = layer.route(logits, scores, scales)
         return self.step.tap("ffn_weights", weights), experts
 
+    def for_own_experts(self, layer: MoE, experts: Tensor) -> tuple[Scope, Tensor]:
+        """For the steps of the experts that this rank holds, and the choices by its numbers."""
+        if layer.held is None:
+            return self, experts
+        first, count = layer.held
+        experts = ops.renumber(experts, first)
+        return replace(self, held=(experts, count)), experts
+
     def spread(self, x: Tensor, count: int, weights: Tensor | None) -> Tensor:
         return self.step.tap("ffn_spread", ops.spread(x, count, weights))
 
@@ -165,7 +183,8 @@ class Scope:
 
     def mixed_linear(self, x: Tensor, experts: Tensor, weights: Tensor | None, name: str) -> Tensor:
         """`output_linear` for a stack. Mixing comes first, so ranks exchange one row a token."""
-        return self._sum_of_ranks(ops.mix(self._own_part(x, name, experts), weights), x.dtype, name)
+        part = self._own_rows(self._own_part(x, name, experts))
+        return self._sum_of_ranks(ops.mix(part, weights), x.dtype, name)
 
     def fused(
         self,
@@ -175,7 +194,12 @@ class Scope:
         experts: Tensor | None = None,
     ) -> list[Tensor]:
         results = self._product(x, group, experts, dtype, is_split=False)
+        if self.held is not None:  # other ranks' rows hold anything
+            return results
         return [self.step.tap(node.name, y) for node, y in zip(group, results, strict=True)]
+
+    def _own_rows(self, x: Tensor) -> Tensor:
+        return x if self.held is None else ops.keep_rows(x, *self.held)
 
     def _weight(self, name: str) -> InferenceTensor:
         return self.theta.tensor(name, "weight")
@@ -218,6 +242,6 @@ class Scope:
         if not isinstance(quantizer, DynamicScaledQuantizer):
             return None
         own = ops.amax(x, self.step.batch) if quantizer.per == "tensor" else None
-        if not is_split or self.step.all_reduce is None:
+        if not is_split or self.step.all_reduce is None or (self.held and own is None):
             return own
         return self.step.all_reduce(ops.maximum, ops.token_amax(x) if own is None else own)

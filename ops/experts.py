@@ -150,13 +150,15 @@ def expert_linear(
     """`fused_linear` on stacks of weights, [E, outputs, inputs]. Only chosen experts are decoded.
 
     `x` is [N, L, k, inputs], and `experts`, int64 [N, L, k], names the matrix for each of its rows.
+    A row whose expert is not in the stack is skipped, and its result may be anything.
     """
     inputs = x.float() if quantizer is None else quantize(x, quantizer, amax)
     results, is_exporting = [], torch.compiler.is_exporting()
     for weight in weights:
         loaded = weight.map_planes(Plane.cached)
         y = inputs.new_zeros(*x.shape[:-1], weight.shape[1])
-        for expert in range(weight.shape[0]) if is_exporting else experts.unique().tolist():
+        stack = range(weight.shape[0])
+        for expert in stack if is_exporting else set(experts.unique().tolist()).intersection(stack):
             rows, matrix = experts == expert, loaded.decode_rows(slice(expert, expert + 1))[0]
             if is_exporting:  # no shape may depend on the choices, so each expert takes every row
                 y = torch.where(rows[..., None], inputs @ matrix.float().T, y)
@@ -176,7 +178,24 @@ def _check_expert_bias(check: Check, x: Any, experts: Any, bias: Any) -> None:
 @op(_check_expert_bias)
 def expert_bias(x: torch.Tensor, experts: torch.Tensor, bias: InferenceTensor) -> torch.Tensor:
     """Adds its expert's row of `bias` to each row of `x`."""
-    return (x.float() + bias.dequantize()[experts]).to(x.dtype)
+    return (x.float() + bias.dequantize()[experts.clamp(0, bias.shape[0] - 1)]).to(x.dtype)
+
+
+@op(lambda check, experts, **_: check.tensor("experts", experts, INDICES))
+def renumber(experts: torch.Tensor, first: int) -> torch.Tensor:
+    """Counts from the expert `first`."""
+    return experts - first
+
+
+def _check_keep_rows(check: Check, x: Any, experts: Any, **_: Any) -> None:
+    *rows, _width = check.axes("x", check.tensor("x", x), 2)
+    check.fits("experts", check.tensor("experts", experts, INDICES), rows)
+
+
+@op(_check_keep_rows)
+def keep_rows(x: torch.Tensor, experts: torch.Tensor, count: int) -> torch.Tensor:
+    """Zeros for the rows whose expert is not one of the first `count`."""
+    return x.where(((experts >= 0) & (experts < count))[..., None], 0)
 
 
 def _check_head_linear(check: Check, x: Any, weight: Any) -> None:

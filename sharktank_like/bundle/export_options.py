@@ -36,6 +36,7 @@ class ExportOptions:
     skip_decode: bool = False
     gpu_kernels: str | None = None
     window_cache: bool = False
+    expert_parallel: bool = False
 
     def __post_init__(self) -> None:
         for name in ("bs_prefill", "bs_decode"):

@@ -19,6 +19,8 @@ TOKENS_PER_CALL = 512
 """The most that the runtime puts in a row of one call, which bounds scratch memory."""
 ANY = "?"
 """In the shape of a result: a size that follows from those of the arguments."""
+ADDEND = -1
+"""As a tap's position: the whole is the sum of the ranks' pieces."""
 ABI_TYPE_NAMES = {
     "float32": "f32",
     "float16": "f16",

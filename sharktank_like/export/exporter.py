@@ -48,7 +48,7 @@ def export_model(
     notice_idle_quantizers(model.theta, decoder.nodes())
     activation_dtype, cache_dtype = _choose_types(model, target, options)
 
-    ranks = split_model(model, options.tensor_parallelism_size)
+    ranks = split_model(model, options.tensor_parallelism_size, by_expert=options.expert_parallel)
     rounded_inputs = () if options.exact else choose_nodes(model, ranks, target)
     ranks = [replace(r, theta=with_rounded_inputs(r.theta, rounded_inputs)) for r in ranks]
     stage_blocks = split_blocks(model, options.pipeline_parallelism_size)

@@ -2,7 +2,7 @@
 
 A product's outputs are split, the next product's inputs are split to match, and that one's results
 are summed. Whatever is not named here is whole on every rank. So every rank has a slice of every
-expert, and the same work wherever a token is routed.
+expert, and the same work wherever a token is routed; or under expert parallelism, some whole ones.
 """
 
 from enum import Enum
@@ -21,6 +21,7 @@ class Axis(Enum):
     HIDDEN = "feed-forward channels"
     ROUTED = "channels of an expert"
     SHARED = "channels of the shared expert"
+    EXPERTS = "experts"
     VOCABULARY = "tokens"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from sharktank_like.bundle.manifest import ADDEND
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.layers import Attention, Block, FeedForward, MoE
 from sharktank_like.sharding.axes import (
@@ -21,6 +22,7 @@ from sharktank_like.types.theta import Theta
 
 Share = Mapping[Axis, range]
 """A rank's part of each axis."""
+_STACKS = [node for node, axis in (SPLIT_OUTPUTS | SPLIT_INPUTS).items() if axis is Axis.ROUTED]
 
 
 @dataclass(frozen=True)
@@ -40,19 +42,24 @@ class Rank:
     def position_of(self, tap: str) -> int:
         """Where this rank's part of an intermediate result lies in the whole one."""
         prefix, name = _split_name(tap)
+        if Axis.EXPERTS in self.shares[prefix] and SPLIT_TAPS.get(name) is Axis.ROUTED:
+            return ADDEND
         return self.shares[prefix][SPLIT_TAPS[name]].start if name in SPLIT_TAPS else 0
 
 
-def split_model(model: Model, size: int) -> list[Rank]:
+def split_model(model: Model, size: int, *, by_expert: bool = False) -> list[Rank]:
     """Slices what is already quantized, so that `size` does not change the mathematics."""
     decoder, leaves = model.decoder, model.theta.flatten()
     heads = min(block.attention.head_count for block in decoder.blocks)
     if size > heads:
         raise InputError(f"--tensor-parallelism-size {size} is more than the {heads} query heads")
+    has_experts = any(isinstance(block.feed_forward, MoE) for block in decoder.blocks)
+    if by_expert and (size == 1 or not has_experts):
+        raise InputError("--expert-parallel needs experts, and a --tensor-parallelism-size above 1")
     vocabulary = _cut_axis(model.theta, Axis.VOCABULARY, decoder.vocabulary_size, size)
     shares: dict[str, list[Share]] = {"": [{Axis.VOCABULARY: span} for span in vocabulary]}
     for index, block in enumerate(decoder.blocks):
-        shares[f"blk.{index}."] = _share_out(block, model.theta("blk", index), size)
+        shares[f"blk.{index}."] = _share_out(block, model.theta("blk", index), size, by_expert)
 
     ranks = []
     for number in range(size):
@@ -69,7 +76,7 @@ def split_model(model: Model, size: int) -> list[Rank]:
     return ranks
 
 
-def _share_out(block: Block, theta: Theta, size: int) -> list[Share]:
+def _share_out(block: Block, theta: Theta, size: int, by_expert: bool) -> list[Share]:
     attention = block.attention
     if attention.delta_rule and size > attention.kv_head_count:
         raise InputError(
@@ -80,7 +87,11 @@ def _share_out(block: Block, theta: Theta, size: int) -> list[Share]:
     hidden = {
         axis: _cut_axis(theta, axis, layer.hidden_width, size)
         for axis, layer in _dense_parts(block.feed_forward).items()
+        if axis is not Axis.ROUTED or not by_expert
     }
+    if by_expert and isinstance(moe := block.feed_forward, MoE):
+        hidden[Axis.EXPERTS] = _cut_axis(theta, Axis.EXPERTS, moe.expert_count, size)
+        hidden[Axis.ROUTED] = [range(moe.expert.hidden_width)] * size
     return [
         _attention_share(attention, *own) | {axis: cuts[number] for axis, cuts in hidden.items()}
         for number, own in enumerate(heads)
@@ -122,6 +133,8 @@ def _local_block(block: Block, shares: Sequence[Share], number: int) -> Block:
         if isinstance(whole, FeedForward)
         else replace(whole, expert=parts[Axis.ROUTED], shared=parts.get(Axis.SHARED))
     )
+    if isinstance(local, MoE) and (held := share.get(Axis.EXPERTS)):
+        local = replace(local, held=(held.start, len(held)))
     attention = _local_attention(block.attention, share, shares)
     return replace(block, attention=attention, feed_forward=local)
 
@@ -160,6 +173,8 @@ def _local_leaf(
         leaf.check_cut(shares[prefix][SPLIT_INPUTS[node]].start)
     if not isinstance(leaf, InferenceTensor):
         return leaf
+    if node in _STACKS and (held := shares[prefix].get(Axis.EXPERTS)):
+        return leaf if key == "premul_input" else leaf.narrow(0, held)
     if node in SPLIT_PARAMETERS:
         return leaf.narrow(0, shares[prefix][SPLIT_PARAMETERS[node]])
     if node in SPLIT_NORMS and decoder.blocks[int(name.split(".")[1])].attention.qk_norm_sizes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from sharktank_like.bundle.manifest import CachePiece, Extent, Probe, TapPiece
+from sharktank_like.bundle.manifest import ADDEND, CachePiece, Extent, Probe, TapPiece
 from sharktank_like.types.planes import Plane
 
 
@@ -22,7 +22,10 @@ class Observation:
 
     def pieces(self, name: str) -> list[tuple[int, torch.Tensor]]:
         """Each rank's columns, and where they begin. Ranks may hold copies of the same ones."""
-        return [(position, plane.load()) for position, plane in self._pieces.get(name, ())]
+        pieces = [(position, plane.load()) for position, plane in self._pieces.get(name, ())]
+        if pieces and pieces[0][0] == ADDEND:
+            return [(0, torch.stack([piece for _, piece in pieces]).sum(0))]
+        return pieces
 
     def tap(self, name: str) -> torch.Tensor:
         pieces = dict(self.pieces(name))

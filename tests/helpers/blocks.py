@@ -101,10 +101,10 @@ DECODERS = {
 
 
 def stable_theta(nodes):
-    """A state must fade, not grow."""
+    """A state must fade, not grow, and a norm over all heads has no bias."""
     leaves = random_theta(nodes).flatten()
     rates = {n: -x.dequantize().abs() for n, x in leaves.items() if n.endswith("ssm_a.weight")}
-    return stl.Theta(leaves | rates)
+    return stl.Theta({n: x for n, x in (leaves | rates).items() if not n.endswith("norm.bias")})
 
 
 def dataset_of(name):

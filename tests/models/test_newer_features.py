@@ -7,9 +7,11 @@ import torch
 
 import sharktank_like as stl
 from sharktank_like.bundle.folder import Bundle
+from sharktank_like.models.decoder import Model
 from sharktank_like.models.delta import DeltaRule
 from sharktank_like.models.layers import Attention, FeedForward, MoE
 from sharktank_like.ops.experts import Groups
+from sharktank_like.sharding.ranks import split_model
 from tests.helpers.blocks import DECODERS, NEWER_BLOCKS, WIDTH, dataset_of, stable_theta
 from tests.helpers.common import error, random_tokens, slow_but
 
@@ -22,6 +24,7 @@ BACKENDS = {
 LAYOUTS = {
     "one device": {"bs_prefill": 2, "bs_decode": 2},
     "three ranks": {"tensor_parallelism_size": 3},
+    "whole experts": {"tensor_parallelism_size": 2, "expert_parallel": True},
     "two stages": {"pipeline_parallelism_size": 2},
 }
 
@@ -59,6 +62,7 @@ def test_a_decoder_on_a_cpu(name, layout, tmp_path):
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_on_a_gpu(name, target, kernels, ranks, tmp_path):
     options = {"gpu_kernels": kernels, "tensor_parallelism_size": ranks, "bs_decode": 2}
+    options["expert_parallel"] = ranks > 1
     assert stl.build(dataset_of(name), tmp_path / "out", target=target, **options).passed
 
 
@@ -83,6 +87,17 @@ def test_the_cache_holds_the_latent_and_no_heads(tmp_path):
     cache, state = Bundle(tmp_path / "out").manifest.devices[0].caches
     assert (cache.piece.layers, cache.page_elements) == ((1,), 32 * (36 + 6))
     assert (state.piece.layers, state.page_elements) == ((0,), 3 * 3 * 36 + 6 * 8 * 10)
+
+
+def test_each_rank_holds_some_whole_experts():
+    model = Model.of(dataset_of("state and latent"))
+    parts = [
+        r.theta.tensor("blk.1.ffn_down_exps.weight") for r in split_model(model, 3, by_expert=True)
+    ]
+    whole = model.theta.tensor("blk.1.ffn_down_exps.weight").dequantize()
+    assert torch.stack([part.dequantize() for part in parts]).flatten(0, 1).equal(whole)
+    with pytest.raises(stl.InputError, match="tensor-parallelism-size above 1"):
+        split_model(model, 1, by_expert=True)
 
 
 def test_shared_keys_stay_in_one_stage(tmp_path):

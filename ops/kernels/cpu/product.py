@@ -68,9 +68,10 @@ class Product:
         order = self._take_input(tiled=False)
         with per_workgroup(self.trace, "experts_decode", rows * self.group_count) as code:
             row = code.workgroup // self.group_count
-            expert = code.read(experts).load(row).at_least(0).at_most(expert_count - 1)
-            for panel in self._panels_of_group(code, code.workgroup % self.group_count):
-                self._stream(code, order, expert * self.panel_count + panel, [row])
+            expert = code.read(experts).load(row)
+            with code.when((expert >= 0) & (expert < expert_count)):
+                for panel in self._panels_of_group(code, code.workgroup % self.group_count):
+                    self._stream(code, order, expert * self.panel_count + panel, [row])
 
     def prefill_experts(self, rows: Size, experts: Symbol, expert_count: int) -> None:
         """A workgroup takes one panel of one expert, and first lists the rows that chose it."""

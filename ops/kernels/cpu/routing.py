@@ -85,6 +85,28 @@ def expert_bias(trace: Trace, x: Symbol, experts: Symbol, bias: InferenceTensor)
     return result
 
 
+@ops.renumber.kernel("cpu")
+def renumber(trace: Trace, experts: Symbol, first: int) -> Symbol:
+    result = trace.new(experts.shape, experts.dtype)
+    with per_row(trace, "renumber", experts) as (code, row):
+        for choice in code.range(0, experts.width):
+            code.write(result).row(row).store(
+                choice, code.read(experts).row(row).load(choice) - first
+            )
+    return result
+
+
+@ops.keep_rows.kernel("cpu")
+def keep_rows(trace: Trace, x: Symbol, experts: Symbol, count: int) -> Symbol:
+    result = trace.new(x.shape, x.dtype)
+    with per_row(trace, "keep_rows", x) as (code, row):
+        expert, source = code.item(experts, row), code.read(x).row(row)
+        for column, lanes in code.chunks(x.width, code.lanes):
+            value = ((expert >= 0) & (expert < count)).select(source.load(column, lanes), 0)
+            code.write(result).row(row).store(column, value)
+    return result
+
+
 def _columns(x: Symbol, shape: Sequence[Size]) -> Symbol:
     result = x.trace.new(shape, torch.int64)
     with per_row(x.trace, "columns", result) as (code, row):

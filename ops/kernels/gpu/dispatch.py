@@ -240,7 +240,8 @@ def compute(
     size = code.matrix_shape(result)
 
     def half(row: Value, column: Value, which: Value) -> Value:
-        return which.equals(0).select(element(code, row, column).to("i32"), 0)
+        low = element(code, row, column).to("i32")
+        return which.equals(0).select(low, (low < 0).select(code.constant(-1, "i32"), 0))
 
     if dtype == torch.int64:
         code.store(code.map((*size, 2), half), result)

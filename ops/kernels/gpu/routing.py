@@ -135,6 +135,23 @@ def expert_bias(trace: Trace, x: Symbol, experts: Symbol, bias: InferenceTensor)
     return compute(trace, "expert_bias", x.shape, x.dtype, element)
 
 
+@ops.renumber.kernel("gpu")
+def renumber(trace: Trace, experts: Symbol, first: int) -> Symbol:
+    def element(code: GpuDispatch, row: Value, choice: Value) -> Value:
+        return code.item(experts, row * experts.width + choice) - first
+
+    return compute(trace, "renumber", experts.shape, experts.dtype, element)
+
+
+@ops.keep_rows.kernel("gpu")
+def keep_rows(trace: Trace, x: Symbol, experts: Symbol, count: int) -> Symbol:
+    def element(code: GpuDispatch, row: Value, column: Value) -> Value:
+        expert = code.item(experts, row)
+        return ((expert >= 0) & (expert < count)).select(code.at(x, row, column), 0)
+
+    return compute(trace, "keep_rows", x.shape, x.dtype, element)
+
+
 def _columns(x: Symbol, shape: Sequence[Size]) -> Symbol:
     def element(code: GpuDispatch, row: Value, column: Value) -> Value:
         code.at(x, row, 0)

@@ -72,7 +72,22 @@ def route(
 def expert_bias(trace: Trace, x: Symbol, experts: Symbol, bias: InferenceTensor) -> Symbol:
     arguments = strided("x", x) | {"experts": experts, "EXPERTS": bias.shape[0]}
     arguments["bias"], y = trace.f32_parameter(bias), trace.new(x.shape, x.dtype)
-    return each_element("expert_bias", elementwise.expert_bias_kernel, y, arguments)
+    return each_element("expert_bias", elementwise.by_expert_kernel, y, arguments)
+
+
+@ops.renumber.kernel("triton")
+def renumber(trace: Trace, experts: Symbol, first: int) -> Symbol:
+    y = trace.new(experts.shape, experts.dtype)
+    return each_element("renumber", elementwise.renumber_kernel, y, {"x": experts, "FIRST": first})
+
+
+@ops.keep_rows.kernel("triton")
+def keep_rows(trace: Trace, x: Symbol, experts: Symbol, count: int) -> Symbol:
+    arguments, y = (
+        strided("x", x) | {"experts": experts, "EXPERTS": count},
+        trace.new(x.shape, x.dtype),
+    )
+    return each_element("keep_rows", elementwise.by_expert_kernel, y, arguments)
 
 
 def _columns(x: Symbol, shape: Sequence[Size]) -> Symbol:

@@ -132,7 +132,21 @@ def columns_kernel(
 
 
 @triton.jit
-def expert_bias_kernel(
+def renumber_kernel(
+    x: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    row, column, mask = own_tile(rows, WIDTH, BLOCK_M, BLOCK_K)
+    tl.store(y + row * WIDTH + column, tl.load(x + row * WIDTH + column, mask) - FIRST, mask)
+
+
+@triton.jit
+def by_expert_kernel(
     x: tl.tensor,
     experts: tl.tensor,
     bias: tl.tensor,
@@ -145,10 +159,13 @@ def expert_bias_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    """Adds a row's expert's bias, if there is one. Another rank's row gets zeros."""
     row, column, mask = own_tile(rows, WIDTH, BLOCK_M, BLOCK_K)
-    expert = tl.minimum(tl.maximum(tl.load(experts + row, row < rows, 0), 0), EXPERTS - 1)
-    value = tl.load(x + row * X_STRIDE + X_START + column, mask).to(tl.float32)
-    value += tl.load(bias + expert * WIDTH + column, mask)
+    expert = tl.load(experts + row, row < rows, 0)
+    is_own = mask & (expert >= 0) & (expert < EXPERTS)
+    value = tl.load(x + row * X_STRIDE + X_START + column, is_own, 0.0).to(tl.float32)
+    if bias is not None:
+        value += tl.load(bias + expert * WIDTH + column, is_own, 0.0)
     tl.store(y + row * WIDTH + column, value.to(y.dtype.element_ty), mask)
 
 

@@ -73,7 +73,9 @@ def product_kernel(
     else:
         expert = 0
         if experts is not None:
-            expert = tl.minimum(tl.maximum(tl.load(experts + tile), 0), EXPERTS - 1)
+            expert = tl.load(experts + tile)
+            if (expert < 0) | (expert >= EXPERTS):  # another rank's
+                return
         place = tile * BLOCK_M + tl.arange(0, BLOCK_M)
         is_live = place < rows
         row = tl.minimum(place, rows - 1).to(tl.int64)

@@ -136,6 +136,6 @@ def sort_kernel(
 def load_experts(
     experts: tl.tensor, row: tl.tensor, rows: tl.tensor, EXPERTS: tl.constexpr
 ) -> tl.tensor:
-    """Rows past the end belong to none."""
-    expert = tl.minimum(tl.maximum(tl.load(experts + row, row < rows, 0), 0), EXPERTS - 1)
-    return tl.where(row < rows, expert, EXPERTS)
+    """Rows past the end belong to none, and nor do those of another rank's experts."""
+    expert = tl.load(experts + row, row < rows, EXPERTS)
+    return tl.where(expert < 0, EXPERTS, expert)
