@@ -107,3 +107,7 @@ def dense_layer(decoder: Decoder) -> FeedForward:
     """The first one, or an expert if there is none."""
     layer = min((b.feed_forward for b in decoder.blocks), key=lambda each: isinstance(each, MoE))
     return layer.expert if isinstance(layer, MoE) else layer
+
+
+def first_moe(decoder: Decoder) -> MoE | None:
+    return next((b.feed_forward for b in decoder.blocks if isinstance(b.feed_forward, MoE)), None)

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import blocks, experts, llama, rope
-from sharktank_like.models.families.family import Family
+from sharktank_like.models.families import blocks, experts, gguf_metadata, llama, rope
+from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
-from sharktank_like.models.families.translation import Module, Place, Rows, Translation
+from sharktank_like.models.families.translation import Module, Place, Rows, Translation, forms_of
 from sharktank_like.models.latent import Latent
-from sharktank_like.models.layers import Attention, Block, MoE
+from sharktank_like.models.layers import Attention, Block, FeedForward, MoE
 from sharktank_like.support.limits import MOST_HEAD_CHANNELS
 
 _V2_SIZES = llama.SIZES | {"vocab_size": 102400, "moe_intermediate_size": 1407}
@@ -95,24 +95,21 @@ def _read_dense(config: Settings) -> Decoder:
         config.size("v_head_dim", 128, MOST_HEAD_CHANNELS),
         config.size("q_lora_rank") if "q_lora_rank" in config else None,
     )
-    dim, section, strength = config.size("qk_rope_head_dim", 64), rope.section(config), 0.0
+    dim, section = config.size("qk_rope_head_dim", 64), rope.section(config)
+    strength, factor = 0.0, 1.0
     if rope.kind_of(section) != "default" and section.get("mscale_all_dim"):
-        strength = section.number("mscale_all_dim") * 0.1 * _log_factor(section.number("factor"))
+        strength, factor = 0.1 * section.number("mscale_all_dim"), section.number("factor")
         if not section.get("mscale"):  # then it acts on the scores alone
             section = section.with_options(mscale_all_dim=None)
     rotary, length = rope.read_rotary(config, dim, lenient=True, rope=section)
-    attention = _sharpened(Attention(heads, 1, dim, rotary, latent=latent), strength)
+    attention = _sharpened(Attention(heads, 1, dim, rotary, latent=latent), strength, factor)
     block = Block(attention, llama.read_feed_forward(config), llama.read_norm(config))
     return blocks.repeated(block, config, config.size("hidden_size"), length)
 
 
-def _log_factor(factor: float) -> float:
-    return math.log(max(factor, 1))
-
-
-def _sharpened(attention: Attention, strength: float) -> Attention:
+def _sharpened(attention: Attention, strength: float, factor: float) -> Attention:
     """YaRN's factor on queries and keys, here on all of their channels."""
-    scale = attention.score_scale * (1 + strength) ** 2
+    scale = attention.score_scale * (1 + strength * math.log(max(factor, 1))) ** 2
     return replace(attention, scale=scale) if strength else attention
 
 
@@ -146,8 +143,47 @@ def _expansions(attention: Attention, name: str) -> dict[str, Place]:
     }
 
 
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    heads, length = config.size("attention.head_count"), config.size("context_length")
+    dim, width = config.size("rope.dimension_count"), config.size("attention.kv_lora_rank")
+    suffix = "_mla" if "attention.key_length_mla" in config else ""
+    cached = {"head_count_kv": 1, "key_length": width + dim, "value_length": width}
+    for key, size in (cached if suffix else {"head_count_kv": heads}).items():
+        config.expect(**{f"attention.{key}": size})
+    key_size = config.size(f"attention.key_length{suffix}", most=MOST_HEAD_CHANNELS)
+    if key_size <= dim:
+        config.refuse(f"attention.key_length{suffix}", f"the rotary part alone has {dim} channels")
+    value_size = config.size(f"attention.value_length{suffix}", most=MOST_HEAD_CHANNELS)
+    rank = config.count("attention.q_lora_rank", 0) or None
+    latent, key = (
+        Latent(width, key_size - dim, value_size, rank),
+        "rope.scaling.yarn_log_multiplier",
+    )
+    strength = config.number(key) if config.get(key) else 0
+    # The files lack mscale. As published it equals mscale_all_dim, and the two cancel in rotary.
+    yarn = {"attention_factor": 1} if strength else {}
+    rotary = gguf_metadata.read_scaled_rotary(config, dim, length, **yarn)
+    factor = config.number("rope.scaling.factor", 1)
+    attention = _sharpened(Attention(heads, 1, dim, rotary, latent=latent), strength, factor)
+    dense = FeedForward(config.size("feed_forward_length"))
+    block = Block(attention, dense, gguf_metadata.read_rms_norm(config))
+    decoder = blocks.repeated(block, config, config.size("embedding_length"), length, "block_count")
+    return experts.read_gguf(decoder, config, tensors)
+
+
+def gguf_names(decoder: Decoder) -> dict[str, Place]:
+    """Older files have `attn_kv_b`, and newer ones its two parts as we have them."""
+    attention = decoder.blocks[0].attention
+    has_rank = attention.latent and attention.latent.query_rank
+    queries = "blk.{}.attn_q_b" if has_rank else "blk.{}.attn_q"
+    names = _unfused(attention, queries, "blk.{}.attn_kv_a_mqa", is_paired=True)
+    for node, older in _expansions(attention, "blk.{}.attn_kv_b").items():
+        names[node] = Module(node, convert=torch.Tensor.contiguous), *forms_of(older)
+    return names | {"blk.{}.attn_v_norm": "blk.{}.attn_kv_a_norm"}
+
+
 FAMILIES = {
-    "deepseek_v2": Family(translate_v2),
+    "deepseek_v2": Family(translate_v2, Gguf("deepseek2", read_gguf, names=gguf_names)),
     "deepseek_v3": Family(translate_v3),
     "kimi_k2": Family(translate_v3),
 }

@@ -5,13 +5,14 @@ from dataclasses import replace
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import blocks, llama
 from sharktank_like.models.families.settings import Settings
-from sharktank_like.models.families.translation import Module, Place, expert_stacks
-from sharktank_like.models.layers import MoE
-from sharktank_like.ops.experts import Groups
+from sharktank_like.models.families.translation import PREDICTS_AHEAD, Module, Place, expert_stacks
+from sharktank_like.models.layers import FeedForward, MoE
+from sharktank_like.ops.experts import Groups, Weighting
 from sharktank_like.support.limits import MOST_BLOCKS
+from sharktank_like.support.reporting import notice
 
-PREDICTS_AHEAD = "the layers for multi-token prediction are not run"
 _MLP = "model.layers.{}.mlp"
+_COUNTS_WITH_GROUPS = (160, 256)  # of experts, in DeepSeek-V2 and V3
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -71,3 +72,34 @@ def skipped(decoder: Decoder, config: Settings) -> dict[str, str]:
     if config.get("n_shared_experts") == 0:
         patterns["*.mlp.shared_experts.*"] = "there are no shared experts"
     return patterns
+
+
+def read_gguf(decoder: Decoder, config: Settings, tensors: set[str]) -> Decoder:
+    """Adds the experts of DeepSeek and GLM."""
+    is_biased = any(name.endswith(".exp_probs_b.bias") for name in tensors)
+    is_sigmoid = config.size("expert_gating_func", 1 + is_biased, most=2) == 2
+    if is_biased and not is_sigmoid:
+        config.refuse("expert_gating_func", "exp_probs_b goes with the sigmoid, which is 2")
+    weightings: tuple[Weighting, Weighting] = (
+        ("sigmoid", "sigmoid_normalized") if is_sigmoid else ("softmax_of_all", "softmax_of_chosen")
+    )
+    expert, count = (
+        FeedForward(config.size("expert_feed_forward_length")),
+        config.size("expert_count"),
+    )
+    if "expert_group_count" not in config and count in _COUNTS_WITH_GROUPS:
+        notice("the GGUF records no groups of experts, so tokens choose among all, as in llama.cpp")
+    counts = (config.count(f"expert_group{part}_count", 1) or 1 for part in ("", "_used"))
+    shared_width = expert.hidden_width * config.count("expert_shared_count", 0)
+    moe = MoE(
+        expert,
+        count,
+        config.size("expert_used_count"),
+        weightings[config.flag("expert_weights_norm", False)],
+        shared=FeedForward(shared_width) if shared_width else None,
+        biased_choice=is_biased,
+        groups=groups(next(counts), next(counts), by_best=2 if is_sigmoid else 1),
+        weight_factor=config.number("expert_weights_scale", 1),
+    )
+    dense_count = config.count("leading_dense_block_count", 0)
+    return blocks.with_experts(decoder, moe, lambda index: index >= dense_count)

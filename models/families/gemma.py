@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import blocks, llama, multimodal, rope
-from sharktank_like.models.families.family import Family
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families import blocks, gguf_metadata, llama, multimodal, rope
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import ACTIVATIONS, Translation, offset_norms
-from sharktank_like.models.layers import FeedForward
+from sharktank_like.models.layers import FeedForward, Rotary
 
 NAMES = {
     **llama.NAMES,
@@ -108,9 +108,68 @@ def _translation(config: Settings, decoder: Decoder, names: dict[str, str]) -> T
     return Translation(with_scaled_embedding(decoder), offset_norms(names), biased, tied)
 
 
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    """The files' norms have the 1 added."""
+    width = config.size("feed_forward_length")
+    decoder = gguf_metadata.read_rms_normed(config, width)
+    decoder = blocks.with_every_block(decoder, feed_forward=FeedForward(width, "gelu_tanh"))
+    return with_scaled_embedding(decoder)
+
+
+def read_gemma2_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = gguf_metadata.read_windows(read_gguf(config, tensors), config, 2, usual=4096)
+    soft_cap = config.number("attn_logit_softcapping", 50)
+    decoder = blocks.with_every_attention(_as_later(decoder, 46), soft_cap=soft_cap)
+    return replace(decoder, logit_cap=config.number("final_logit_softcapping", 30))
+
+
+def read_gemma3_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = gguf_metadata.read_windows(read_gguf(config, tensors), config, 6)
+    decoder = blocks.with_every_attention(_as_later(decoder, 62), qk_norm=decoder.norm)
+    decoder = blocks.with_window_rotary(decoder, Rotary(config.number("rope.freq_base_swa", 1e4)))
+    return replace(decoder, logit_cap=config.optional_number("final_logit_softcapping"))
+
+
+def _as_later(decoder: Decoder, depth_of_27b: int) -> Decoder:
+    """GGUF lacks `query_pre_attn_scalar`, which is the size of a head in all but the 27B models."""
+    attention, is_27b = decoder.blocks[0].attention, len(decoder.blocks) == depth_of_27b
+    size = decoder.width // attention.head_count if is_27b else attention.head_dim
+    decoder = blocks.with_every_attention(decoder, scale=size**-0.5)
+    return blocks.with_every_block(decoder, post_norms=True)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options | None:
+    if decoder.embedding_factor == 1:
+        return None
+    return llama.describe_decoder(decoder) | {"attention_bias": "blk.{}.attn_q" in biased}
+
+
+def describe_gemma2(decoder: Decoder, biased: set[str]) -> Options | None:
+    options, attention = describe(decoder, biased), decoder.blocks[0].attention
+    if options is None:
+        return None
+    scalar = attention.score_scale**-2
+    return {
+        **options,
+        **blocks.describe_windows(decoder, per_layer=True),
+        "hidden_activation": options["hidden_act"],
+        "query_pre_attn_scalar": round(scalar),
+        "attn_logit_softcapping": attention.soft_cap,
+        "final_logit_softcapping": decoder.logit_cap,
+    }
+
+
+def describe_gemma3(decoder: Decoder, biased: set[str]) -> Options | None:
+    options = describe_gemma2(decoder, biased)
+    return options and rope.by_layer_type(options, decoder)
+
+
+_GEMMA = Gguf("gemma", read_gguf), Writer("GemmaForCausalLM", describe)
+_GEMMA2 = Gguf("gemma2", read_gemma2_gguf), Writer("Gemma2ForCausalLM", describe_gemma2)
+_GEMMA3 = Gguf("gemma3", read_gemma3_gguf), Writer("Gemma3ForCausalLM", describe_gemma3)
 FAMILIES = {
-    "gemma": Family(translate),
-    "gemma2": Family(translate_gemma2),
-    "gemma3_text": Family(translate_gemma3),
-    "gemma3": Family(translate_multimodal),
+    "gemma": Family(translate, *_GEMMA, "GemmaTokenizer"),
+    "gemma2": Family(translate_gemma2, *_GEMMA2, "GemmaTokenizer"),
+    "gemma3_text": Family(translate_gemma3, *_GEMMA3, "GemmaTokenizer"),
+    "gemma3": Family(translate_multimodal, tokenizer_class="GemmaTokenizer"),
 }

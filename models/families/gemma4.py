@@ -5,17 +5,18 @@ from dataclasses import replace
 import torch
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import blocks, gemma, llama, multimodal, rope
-from sharktank_like.models.families.family import Family
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families import blocks, gemma, gguf_metadata, llama, multimodal, rope
+from sharktank_like.models.families.family import Family, Gguf
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import (
+    SHARES_KEYS,
     Module,
     Place,
     Rows,
     Translation,
     expert_stacks,
 )
-from sharktank_like.models.layers import Block, FeedForward, LayerEmbedding, MoE, Rotary
+from sharktank_like.models.layers import Attention, Block, FeedForward, LayerEmbedding, MoE, Rotary
 from sharktank_like.support.limits import MOST_HEAD_CHANNELS
 
 _SIZES = gemma.SIZES | {"vocab_size": 262144, "num_hidden_layers": 30}
@@ -53,7 +54,6 @@ _NAMES: dict[str, Place] = {
     **{f"{node}_shexp": name for node, name in llama.FEED_FORWARD_NAMES.items()},
 }
 _UNWEIGHTED = "blk.{}.attn_v_norm"
-_READS_OTHERS = "their blocks read the keys and values of earlier ones"
 
 
 def translate_multimodal(config: Settings) -> Translation:
@@ -80,7 +80,7 @@ def translate(config: Settings) -> Translation:
     skipped = {}
     for index, block in enumerate(decoder.blocks):
         if block.attention.shares_kv_with is not None:
-            skipped[f"model.layers.{index}.self_attn.[kv]_*"] = _READS_OTHERS
+            skipped[f"model.layers.{index}.self_attn.[kv]_*"] = SHARES_KEYS
         elif config.flag("attention_k_eq_v", False) and not block.attention.window:
             names[f"blk.{index}.attn_v"] = llama.NAMES["blk.{}.attn_k"]
     biased, tied = llama.read_biased(config), config.flag("tie_word_embeddings", True)
@@ -217,4 +217,63 @@ def _slices(decoder: Decoder, table: str, projection: str) -> dict[str, Place]:
     return names
 
 
-FAMILIES = {"gemma4_text": Family(translate), "gemma4": Family(translate_multimodal)}
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    heads, norm = config.size("attention.head_count"), gguf_metadata.read_rms_norm(config)
+    config.expect(**{"attention.causal": True})
+    sizes = config.size("embedding_length"), config.size("context_length")
+    block = Block(Attention(heads, heads, 2), FeedForward(1), norm)  # each block gets its sizes
+    decoder = blocks.repeated(block, config, *sizes, "block_count")
+    decoder, depth = gguf_metadata.read_windows(decoder, config, 6), len(decoder.blocks)
+    kv_heads = config.sizes("attention.head_count_kv", depth)
+    widths = config.sizes("feed_forward_length", depth)
+    full, sliding = _read_gguf_head(config, ""), _read_gguf_head(config, "_swa")
+    full["rotary"] = replace(
+        full["rotary"], divisors=tuple(config.numbers("rope_freqs.weight", full["head_dim"] // 2))
+    )
+    expert_width = config.count("expert_feed_forward_length", 0)
+    counts = config.count("expert_count", 0), config.count("expert_used_count", 0)
+
+    def edit(index: int, block: Block) -> Block:
+        head = sliding if block.attention.window else full
+        block = blocks.with_attention(block, kv_head_count=kv_heads[index], **head)
+        dense = FeedForward(widths[index], "gelu_tanh")
+        if f"blk.{index}.ffn_gate_inp.weight" not in tensors:
+            return replace(block, feed_forward=dense)
+        return _with_experts(block, dense, MoE(FeedForward(expert_width, "gelu_tanh"), *counts))
+
+    decoder = blocks.with_blocks(decoder, edit)
+    decoder = _with_shared_keys(decoder, config, "attention.shared_kv_layers")
+    width = config.count("embedding_length_per_layer_input", 0)
+    embedding = LayerEmbedding(decoder.vocabulary_size, width, "gelu_tanh") if width else None
+    return _completed(decoder, embedding, config.optional_number("final_logit_softcapping"))
+
+
+def _read_gguf_head(config: Settings, suffix: str) -> Options:
+    dim = config.size(f"attention.key_length{suffix}", most=MOST_HEAD_CHANNELS)
+    config.expect(**{f"attention.value_length{suffix}": dim, f"rope.dimension_count{suffix}": dim})
+    return {"head_dim": dim, "rotary": Rotary(config.number(f"rope.freq_base{suffix}", 1e4))}
+
+
+def gguf_names(decoder: Decoder) -> dict[str, Place]:
+    names = {**_GGUF_NAMES, **_router_norm("blk.{}.ffn_gate_inp.scale")}
+    for index, block in enumerate(decoder.blocks):
+        if not block.attention.window:  # there the keys may serve as values
+            names[f"blk.{index}.attn_v"] = Module("blk.{}.attn_v"), Module("blk.{}.attn_k")
+    return names | _slices(decoder, "per_layer_token_embd", "per_layer_model_proj")
+
+
+_GGUF_NAMES: dict[str, Place] = {
+    "blk.{}.layer_embd_norm": "per_layer_proj_norm",
+    "blk.{}.layer_gate": "blk.{}.inp_gate",
+    "blk.{}.layer_down": "blk.{}.proj",
+    "blk.{}.layer_post_norm": "blk.{}.post_norm",
+    "blk.{}.output_scale": "blk.{}.layer_output_scale",
+    "blk.{}.ffn_expert_scale": Module("blk.{}.ffn_down_exps.scale", bare=True),
+    "blk.{}.ffn_norm_exps": "blk.{}.pre_ffw_norm_2",
+    "blk.{}.ffn_post_norm_exps": "blk.{}.post_ffw_norm_2",
+    "blk.{}.ffn_norm_shexp": "blk.{}.ffn_norm",
+    "blk.{}.ffn_post_norm_shexp": "blk.{}.post_ffw_norm_1",
+    **{f"{node}_shexp": node for node in llama.FEED_FORWARD_NAMES},
+}
+_GGUF = Gguf("gemma4", read_gguf, names=gguf_names, unweighted=(_UNWEIGHTED,))
+FAMILIES = {"gemma4_text": Family(translate, _GGUF), "gemma4": Family(translate_multimodal)}

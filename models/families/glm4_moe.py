@@ -1,8 +1,9 @@
 """GLM-4.5 and later: DeepSeek-V3's experts, with plain attention and rotary on half a head."""
 
-from sharktank_like.models.families import blocks, experts, llama, rope
-from sharktank_like.models.families.family import Family
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families import blocks, experts, gguf_metadata, llama, rope
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation
 
 _SIZES = {
@@ -42,4 +43,33 @@ def translate(config: Settings) -> Translation:
     return Translation(decoder, names, biased, llama.is_tied(config), skipped=skipped)
 
 
-FAMILIES = {"glm4_moe": Family(translate)}
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = gguf_metadata.read_rms_normed(config, config.size("feed_forward_length"))
+    if "blk.0.attn_q_norm.weight" in tensors:
+        decoder = blocks.with_every_attention(decoder, qk_norm=decoder.norm)
+    return experts.read_gguf(decoder, config, tensors)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options | None:
+    if (moe := blocks.first_moe(decoder)) is None or moe.shared is None:
+        return None
+    return llama.describe_decoder(decoder) | {
+        "partial_rotary_factor": rope.describe_share(decoder),
+        "attention_bias": "blk.{}.attn_q" in biased,
+        "use_qk_norm": decoder.blocks[0].attention.qk_norm is not None,
+        "first_k_dense_replace": [block.feed_forward for block in decoder.blocks].index(moe),
+        "moe_intermediate_size": moe.expert.hidden_width,
+        "n_routed_experts": moe.expert_count,
+        "n_shared_experts": moe.shared.hidden_width // moe.expert.hidden_width,
+        "num_experts_per_tok": moe.chosen_count,
+        "norm_topk_prob": moe.weighting == "sigmoid_normalized",
+        "routed_scaling_factor": moe.weight_factor,
+        "n_group": moe.groups.count if moe.groups else 1,
+        "topk_group": moe.groups.kept if moe.groups else 1,
+        "num_nextn_predict_layers": 0,
+    }
+
+
+_GGUF = Gguf("glm4moe", read_gguf, names=lambda _: gguf_metadata.SECOND_NORM)
+_WRITER = Writer("Glm4MoeForCausalLM", describe)
+FAMILIES = {"glm4_moe": Family(translate, _GGUF, _WRITER, forces_tokenizer=True)}

@@ -1,8 +1,9 @@
 """GPT-NeoX and Pythia: layer norms, a parallel residual, and rotary on part of each head."""
 
-from sharktank_like.models.families import blocks, llama, rope
-from sharktank_like.models.families.family import Family
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families import blocks, gguf_metadata, llama, rope
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import (
     ACTIVATIONS,
     Module,
@@ -59,4 +60,25 @@ def translate(config: Settings) -> Translation:
     return Translation(decoder, names, biased, llama.is_tied(config))
 
 
-FAMILIES = {"gpt_neox": Family(translate)}
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    residual = "parallel" if config.flag("use_parallel_residual", True) else "sequential"
+    decoder = gguf_metadata.read_layer_normed(config, "gelu")
+    return blocks.with_every_block(decoder, residual=residual)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options:
+    layer, positions = blocks.dense_layer(decoder), rope.describe_rotary(decoder)
+    return {
+        "rotary_emb_base": positions.pop("rope_theta", None),
+        **positions,
+        "rotary_pct": rope.describe_share(decoder),
+        "intermediate_size": layer.hidden_width,
+        "hidden_act": layer.activation.replace("gelu_tanh", "gelu_new"),
+        "layer_norm_eps": decoder.norm.epsilon,
+        "use_parallel_residual": decoder.blocks[0].residual == "parallel",
+        "attention_bias": "blk.{}.attn_q" in biased,
+    }
+
+
+_GGUF, _WRITER = Gguf("gptneox", read_gguf), Writer("GPTNeoXForCausalLM", describe)
+FAMILIES = {"gpt_neox": Family(translate, _GGUF, _WRITER, "GPTNeoXTokenizer")}

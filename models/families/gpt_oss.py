@@ -2,8 +2,9 @@
 
 import torch
 
-from sharktank_like.models.families import blocks, llama, rope
-from sharktank_like.models.families.family import Family
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families import blocks, gguf_metadata, llama, rope
+from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Module, Place, Rows, Translation
 from sharktank_like.models.feed_forward import Clamp, FeedForward, MoE
@@ -72,4 +73,18 @@ def _expert_names(width: int) -> dict[str, Place]:
     }
 
 
-FAMILIES = {"gpt_oss": Family(translate)}
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    """The files do not record the clamp, and the first ones not YaRN's `truncate`."""
+    width = config.size("expert_feed_forward_length")
+    config.expect(feed_forward_length=width)
+    decoder = gguf_metadata.read_rms_normed(config, width, truncate=False)
+    counts = config.size("expert_count"), config.size("expert_used_count")
+    moe = MoE(FeedForward(width, clamp=_CLAMP), *counts)
+    decoder = gguf_metadata.read_windows(decoder, config, 2, usual=128)
+    return blocks.with_every_block(
+        blocks.with_every_attention(decoder, sinks=True), feed_forward=moe
+    )
+
+
+_GGUF = Gguf("gpt-oss", read_gguf, names=lambda _: gguf_metadata.SECOND_NORM)
+FAMILIES = {"gpt_oss": Family(translate, _GGUF)}

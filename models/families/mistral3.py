@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from sharktank_like.models.families import blocks, llama, mistral, multimodal, rope
-from sharktank_like.models.families.family import Family
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.decoder import Decoder
+from sharktank_like.models.families import blocks, gguf_metadata, llama, mistral, multimodal, rope
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation
 from sharktank_like.ops.attention import Temperature
 
@@ -53,4 +54,33 @@ def translate(config: Settings) -> Translation:
     return Translation(decoder, llama.NAMES, (), llama.is_tied(config))
 
 
-FAMILIES = {"ministral3": Family(translate), "mistral3": Family(translate_multimodal)}
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    key, width = "rope.scaling.yarn_log_multiplier", config.size("feed_forward_length")
+    yarn = {"mscale": 1, "mscale_all_dim": config.number(key)} if config.get(key) else {}
+    decoder = gguf_metadata.read_rms_normed(config, width, **yarn)
+    if not config.get("attention.temperature_scale"):
+        return decoder
+    period = config.size("rope.scaling.original_context_length", decoder.context_length)
+    temperature = Temperature(config.number("attention.temperature_scale"), period, offset=0)
+    return blocks.with_every_attention(decoder, temperature=temperature)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options | None:
+    if (temperature := decoder.blocks[0].attention.temperature) is None:
+        return None
+    options = mistral.describe(decoder, biased)
+    section = {
+        _ORIGINAL_LENGTH: temperature.period,
+        **options.pop("rope_scaling", {"rope_type": "default"}),
+        "rope_theta": options.pop("rope_theta", None),
+        _STRENGTH: temperature.strength,
+    }
+    return options | {"rope_parameters": section}
+
+
+_GGUF = Gguf("mistral3", read_gguf, is_paired=True)
+_WRITER = Writer("Ministral3ForCausalLM", describe)
+FAMILIES = {
+    "ministral3": Family(translate, _GGUF, _WRITER, forces_tokenizer=True),
+    "mistral3": Family(translate_multimodal, forces_tokenizer=True),
+}

@@ -1,10 +1,13 @@
 """OLMo 2: norms after the layers instead of before, and over all heads. OLMo 3 adds windows."""
 
+from functools import partial
+
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import blocks, llama, rope
-from sharktank_like.models.families.family import Family
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families import blocks, gguf_metadata, llama, rope
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation
+from sharktank_like.models.layers import Rotary
 from sharktank_like.support.reporting import notice
 
 _SIZES = llama.SIZES | {"vocab_size": 50304}
@@ -50,4 +53,28 @@ def _with_norms(decoder: Decoder) -> Decoder:
     return blocks.with_every_block(decoder, pre_norms=False, post_norms=True)
 
 
-FAMILIES = {"olmo2": Family(translate), "olmo3": Family(translate_olmo3)}
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = gguf_metadata.read_rms_normed(config, config.size("feed_forward_length"))
+    if config.get("attention.sliding_window"):
+        base = config.number("rope.freq_base_swa", config.number("rope.freq_base", 10000))
+        decoder = gguf_metadata.read_windows(decoder, config, 4)
+        decoder = blocks.with_window_rotary(decoder, Rotary(base))
+    return _with_norms(decoder)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options | None:
+    if decoder.blocks[0].pre_norms:
+        return None
+    return llama.describe_decoder(decoder) | {"attention_bias": "blk.{}.attn_q" in biased}
+
+
+def describe_olmo3(decoder: Decoder, biased: set[str]) -> Options | None:
+    options, windows = describe(decoder, biased), blocks.describe_windows(decoder, per_layer=True)
+    return options and rope.by_layer_type(options | windows, decoder)
+
+
+_family = partial(Family, forces_tokenizer=True)
+FAMILIES = {
+    "olmo2": _family(translate, Gguf("olmo2", read_gguf), Writer("Olmo2ForCausalLM", describe)),
+    "olmo3": _family(translate_olmo3, writer=Writer("Olmo3ForCausalLM", describe_olmo3)),
+}

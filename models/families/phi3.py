@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import blocks, llama, rope
-from sharktank_like.models.families.family import Family
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import (
+    Place,
     Translation,
     fused_attention,
     fused_gate_and_up,
@@ -65,4 +66,43 @@ def _with_factors(
     return blocks.with_every_attention(decoder, rotary=rotary)
 
 
-FAMILIES = {"phi3": Family(translate, forces_tokenizer=True)}
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = llama.read_gguf(config, tensors)
+    if "rope_factors_long.weight" not in config:
+        return decoder
+    attention = decoder.blocks[0].attention
+    rotary = replace(
+        attention.rotary or Rotary(), magnitude=config.number("rope.scaling.attn_factor", 1)
+    )
+    count = (rotary.width or attention.head_dim) // 2
+    short, long = (config.numbers(f"rope_factors_{n}.weight", count) for n in ("short", "long"))
+    original = config.size("rope.scaling.original_context_length")
+    return _with_factors(blocks.with_every_attention(decoder, rotary=rotary), short, long, original)
+
+
+def gguf_names(decoder: Decoder) -> dict[str, Place]:
+    return fused_gate_and_up("blk.{}.ffn_up", blocks.dense_layer(decoder).hidden_width)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options | None:
+    if (rotary := decoder.blocks[0].attention.rotary) is None:
+        return None
+    section: Options = {"rope_type": "default", "rope_theta": rotary.base}
+    if rotary.divisors:
+        section |= {
+            "rope_type": "longrope",
+            "short_factor": list(rotary.divisors),
+            "long_factor": list(rotary.long_divisors or rotary.divisors),
+            "attention_factor": rotary.magnitude,
+        }
+    return {
+        **llama.describe_decoder(blocks.with_every_attention(decoder, rotary=None)),
+        **blocks.describe_windows(decoder, per_layer=False),
+        "rope_parameters": section | {"partial_rotary_factor": rope.describe_share(decoder)},
+        _ORIGINAL_LENGTH: decoder.short_context or decoder.context_length,
+        "pad_token_id": None,  # its default may lie past the vocabulary
+    }
+
+
+_GGUF, _WRITER = Gguf("phi3", read_gguf, names=gguf_names), Writer("Phi3ForCausalLM", describe)
+FAMILIES = {"phi3": Family(translate, _GGUF, _WRITER, forces_tokenizer=True)}

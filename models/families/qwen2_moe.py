@@ -1,11 +1,14 @@
 """Qwen1.5-MoE and Qwen2-MoE: Qwen2 with experts, and a shared one behind a gate."""
 
+from dataclasses import replace
+
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import blocks, experts, llama
-from sharktank_like.models.families.family import Family
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families import blocks, experts, gguf_metadata, llama, qwen2
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation
-from sharktank_like.models.layers import MoE
+from sharktank_like.models.layers import FeedForward, MoE
+from sharktank_like.ops.experts import Weighting
 
 SIZES = {
     "vocab_size": 151936,
@@ -55,4 +58,32 @@ def read_moe(config: Settings, is_normalized: bool) -> MoE:
     )
 
 
-FAMILIES = {"qwen2_moe": Family(translate, tokenizer_class="Qwen2Tokenizer")}
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = gguf_metadata.read_rms_normed(config, config.size("feed_forward_length"))
+    decoder = blocks.with_every_block(decoder, feed_forward=read_gguf_moe(config, "softmax_of_all"))
+    return replace(decoder, window_cache=True)
+
+
+def read_gguf_moe(config: Settings, weighting: Weighting) -> MoE:
+    """The first files have only `feed_forward_length`."""
+    counts = config.size("expert_count"), config.size("expert_used_count")
+    dense = config.count("feed_forward_length", 0)
+    expert = FeedForward(config.size("expert_feed_forward_length", dense // counts[1] or None))
+    shared = FeedForward(config.size("expert_shared_feed_forward_length", dense or None))
+    return MoE(expert, *counts, weighting, shared=shared, gates_shared=True)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options | None:
+    options, moe = qwen2.describe_qwen3_moe(decoder, biased), blocks.first_moe(decoder)
+    if options is None or moe is None or moe.shared is None:
+        return None
+    return {
+        **options,
+        **blocks.describe_windows(decoder, per_layer=True),
+        "shared_expert_intermediate_size": moe.shared.hidden_width,
+        "qkv_bias": "blk.{}.attn_q" in biased,
+    }
+
+
+_GGUF, _WRITER = Gguf("qwen2moe", read_gguf), Writer("Qwen2MoeForCausalLM", describe)
+FAMILIES = {"qwen2_moe": Family(translate, _GGUF, _WRITER, "Qwen2Tokenizer")}

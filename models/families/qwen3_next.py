@@ -6,14 +6,16 @@ import torch
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.delta import DeltaRule
-from sharktank_like.models.families import blocks, experts, llama, qwen2_moe, rope
-from sharktank_like.models.families.family import Family
+from sharktank_like.models.families import blocks, experts, gguf_metadata, llama, qwen2_moe, rope
+from sharktank_like.models.families.family import Family, Gguf
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
+    PREDICTS_AHEAD,
     Module,
     Place,
     Rows,
     Translation,
+    forms_of,
     offset_norms,
 )
 from sharktank_like.models.layers import Attention, FeedForward, MoE
@@ -88,7 +90,7 @@ def translation(config: Settings, decoder: Decoder, own: dict[str, Place]) -> Tr
     }
     biased = llama.read_biased(config)
     biased += ["blk.{}.attn_gate"] if biased else []
-    skipped = {"mtp.*": experts.PREDICTS_AHEAD}
+    skipped = {"mtp.*": PREDICTS_AHEAD}
     return Translation(decoder, names, biased, llama.is_tied(config), skipped=skipped)
 
 
@@ -128,4 +130,44 @@ def _split_groups(count: int, sizes: list[int]) -> list[Rows]:
     return [Rows(part.flatten(), rows.numel()) for part in rows.split(sizes, 1)]
 
 
-FAMILIES = {"qwen3_next": Family(translate, tokenizer_class="Qwen2Tokenizer")}
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    """Also Qwen3.5's. The files' norms have the 1 added."""
+    config.get("rope.dimension_sections")  # in text, the three axes count alike
+    if config.get("expert_count"):
+        moe = qwen2_moe.read_gguf_moe(config, "softmax_of_chosen")
+        decoder = gguf_metadata.read_rms_normed(config, moe.expert.hidden_width)
+        decoder = blocks.with_every_block(decoder, feed_forward=moe)
+    else:
+        decoder = gguf_metadata.read_rms_normed(config, config.size("feed_forward_length"))
+    heads = config.size("ssm.time_step_rank"), config.size("ssm.group_count")
+    value_dim, rest = divmod(config.size("ssm.inner_size"), heads[0])
+    if rest:
+        config.refuse("ssm.inner_size", f"it should be a multiple of the {heads[0]} heads")
+    rule = DeltaRule(value_dim, config.size("ssm.conv_kernel"), decoder.norm)
+    linear = Attention(*heads, config.size("ssm.state_size"), None, delta_rule=rule)
+    usual = blocks.all_but_every(config.size("full_attention_interval", 4), decoder)
+    is_linear = gguf_metadata.read_flags(config, "attention.recurrent_layers", usual)
+    return with_linear_attention(decoder, linear, is_linear)
+
+
+def gguf_names(decoder: Decoder) -> dict[str, Place]:
+    names: dict[str, Place] = dict(gguf_metadata.SECOND_NORM)
+    for attention in {block.attention for block in decoder.blocks}:
+        if not attention.delta_rule:
+            names |= gated_queries("blk.{}.attn_q", attention.head_count, attention.head_dim)
+            continue
+        rows, older = convolved_rows(attention), fused_inputs(attention, "blk.{}.ssm_in")
+        newer = Module("blk.{}.attn_qkv", rows), Module("blk.{}.attn_gate")
+        names |= {
+            node: (new, *forms_of(older[node])) for node, new in zip(older, newer, strict=True)
+        }
+        names |= fused_gates(attention, "blk.{}.ssm_ba") | {
+            "blk.{}.ssm_conv1d": Module("blk.{}.ssm_conv1d", rows),
+            "blk.{}.ssm_a": Module("blk.{}.ssm_a", bare=True),
+            "blk.{}.ssm_dt": Module("blk.{}.ssm_dt.bias", bare=True),
+        }
+    return names
+
+
+_GGUF = Gguf("qwen3next", read_gguf, names=gguf_names)
+FAMILIES = {"qwen3_next": Family(translate, _GGUF, tokenizer_class="Qwen2Tokenizer")}

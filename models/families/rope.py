@@ -120,7 +120,9 @@ def describe_rotary(decoder: Decoder) -> Options:
     YaRN rounds its blend to whole channels, so the original length cannot be solved for. The usual
     lengths are tried instead.
     """
-    rotary, dim = decoder.blocks[0].attention.rotary, decoder.blocks[0].attention.head_dim
+    attention = next((b for b in decoder.blocks if b.attention.rotary), decoder.blocks[0]).attention
+    rotary = attention.rotary
+    dim = (rotary and rotary.width) or attention.head_dim
     if rotary is None or (rotary.divisors is None and rotary.magnitude == 1):
         return {"rope_theta": rotary.base} if rotary else {}
     wanted = (rotary.magnitude, *(rotary.divisors or (1.0,) * (dim // 2)))
@@ -140,6 +142,25 @@ def describe_rotary(decoder: Decoder) -> Options:
         "no config can be written for this model's rope scaling: it is not linear, "
         "or Llama 3's or YaRN's with their usual settings"
     )
+
+
+def by_layer_type(options: Options, decoder: Decoder) -> Options:
+    """Replaces what `describe_rotary` gave by the inverse of `sections_by_layer_type`."""
+    sections = {}
+    for kind, has_window in (("full_attention", False), ("sliding_attention", True)):
+        own = [block for block in decoder.blocks if bool(block.attention.window) == has_window]
+        found = describe_rotary(replace(decoder, blocks=tuple(own[:1] or decoder.blocks[:1])))
+        sections[kind] = found.pop("rope_scaling", {"rope_type": "default"}) | found
+    others = {key: options[key] for key in options if key not in ("rope_theta", "rope_scaling")}
+    return others | {"rope_parameters": sections}
+
+
+def describe_share(decoder: Decoder) -> float:
+    """The inverse of `rotated_width`, which rounds down."""
+    attention = decoder.blocks[0].attention
+    width, dim = attention.rotary and attention.rotary.width, attention.head_dim
+    share = (width or dim) / dim
+    return share if int(dim * share) == (width or dim) else math.nextafter(share, 1)
 
 
 def notice_unscaled(option: str, length: int) -> None:

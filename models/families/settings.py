@@ -79,6 +79,14 @@ class Settings:
         """A size that may be 0."""
         return 0 if self.get(key, default) == 0 else self.size(key, default, most)
 
+    def sizes(self, key: str, count: int) -> list[int]:
+        """One for each of `count` blocks, or one for all."""
+        if not isinstance(values := self.get(key), list):
+            return [self.size(key)] * count
+        if len(values) != count:
+            self.refuse(key, f"it should list all {count} layers")
+        return [self.with_options(**{key: value}).size(key) for value in values]
+
     def optional_number(self, key: str) -> float | None:
         return self.number(key) if key in self else None
 

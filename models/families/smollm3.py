@@ -1,11 +1,12 @@
 """SmolLM3: Llama in which some layers have no rotary positions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import blocks, llama
-from sharktank_like.models.families.family import Family
-from sharktank_like.models.families.settings import Settings
+from sharktank_like.models.families import blocks, gguf_metadata, llama
+from sharktank_like.models.families.family import Family, Gguf, Writer
+from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation
 
 _SIZES = llama.SIZES | {
@@ -38,4 +39,23 @@ def _with_rotary_in(decoder: Decoder, has_rope: Sequence[bool]) -> Decoder:
     )
 
 
-FAMILIES = {"smollm3": Family(translate)}
+def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
+    decoder = gguf_metadata.read_rms_normed(config, config.size("feed_forward_length"))
+    usual = blocks.all_but_every(_NO_ROPE_INTERVAL, decoder)
+    has_rope = gguf_metadata.read_flags(config, "attention.rope_pattern", usual)
+    return replace(_with_rotary_in(decoder, has_rope), window_cache=True)
+
+
+def describe(decoder: Decoder, biased: set[str]) -> Options:
+    windows = blocks.describe_windows(decoder, per_layer=True)
+    return {
+        **llama.describe(decoder, biased),
+        **windows,
+        "use_sliding_window": windows["sliding_window"] is not None,
+        "no_rope_layers": [int(block.attention.rotary is not None) for block in decoder.blocks],
+        "pad_token_id": None,  # its default may lie past the vocabulary
+    }
+
+
+_GGUF, _WRITER = Gguf("smollm3", read_gguf, is_paired=True), Writer("SmolLM3ForCausalLM", describe)
+FAMILIES = {"smollm3": Family(translate, _GGUF, _WRITER)}

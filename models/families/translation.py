@@ -12,6 +12,8 @@ from sharktank_like.ops.tokenwise import Activation
 from sharktank_like.support.errors import InputError
 
 _BLOCK_NUMBER = re.compile(r"(?<=^blk\.)\d+")
+SHARES_KEYS = "their blocks read the keys and values of earlier ones"
+PREDICTS_AHEAD = "the layers for multi-token prediction are not run"
 ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -51,6 +53,8 @@ class Module:
     """What the model adds to the stored weight, as some do to a norm's."""
     columns: range | None = None
     """The part of the weight's last axis that the node is."""
+    column_order: Rows | None = None
+    """As `rows`, for a weight whose inputs are in another order."""
     convert: Callable[[torch.Tensor], torch.Tensor] | None = None
     """Any other change, made last, to the decoded weight. It must also work on 'meta'."""
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from sharktank_like.checkpoints.leftovers import find_leftovers, pass_over_harmless
+from sharktank_like.checkpoints.reordering import take_columns, take_rows
 from sharktank_like.models.families.translation import Module, Rows, Translation, pattern_of
 from sharktank_like.models.nodes import CacheNode, ExpertsNode, Node, Slot, find_problems, guarded
 from sharktank_like.support.errors import InputError, raise_problems
@@ -45,6 +46,11 @@ def rename(
             f"the experts of {len(importer.widened)} stacks have input scales of their own; each "
             f"stack takes its largest (such as {importer.widened[0]})"
         )
+    if decoded := list(dict.fromkeys(importer.decoded)):
+        notice(
+            f"{len(decoded)} quantized tensors, such as {decoded[0]}, are decoded to float32: "
+            "the model uses them in a form that their codes cannot take"
+        )
     return Theta({name: guarded(leaf, labels[name]) for name, leaf in leaves.items()})
 
 
@@ -57,6 +63,7 @@ class _Importer:
         self.used: set[str] = set()
         self.problems: list[str] = []
         self.widened: list[str] = []
+        self.decoded: list[str] = []
         # A model that was saved without its head lacks the outermost name, such as `transformer`.
         outermost = translation.modules_of("token_embd")[0].name.partition(".")[0] + "."
         self._dropped = "" if any(name.startswith(outermost) for name in stored) else outermost
@@ -78,20 +85,41 @@ class _Importer:
             self.labels[f"{name}.weight"] = f"{name}.weight"
             return
         if isinstance(node, CacheNode):
+            self._copy_cache_quantizer(name, node)
             return
         forms, count = translation.modules_of(name), _expert_count(node)
         is_stored = (f for f in forms if self._names(f, "weight", 1)[0] in self.stored)
-        module = next(is_stored, forms[0])
+        module = next(is_stored, None) or max(forms, key=self._lies_by_embedding)
         for key, slot in {"q_input": Slot(None), **node.slots()}.items():
             if key == "bias" and pattern not in translation.biased:
                 continue
             leaf_name = f"{name}.{key}"
             required = key in ("weight", "bias") and not (leaf_name == _HEAD and translation.tied)
             theirs = self._names(module, key, count)
-            if key == "q_cache" and theirs[0] not in self.stored:
+            if key == "q_cache":
                 # Scales that were stored on the attention module arrive under Llama's names.
-                theirs = [f"{theirs[0].rsplit('.', 2)[0]}.{name[-1]}_proj.{key}"]
+                usual = f"{theirs[0].rsplit('.', 2)[0]}.{name[-1]}_proj.{key}"
+                theirs = [usual] if usual in self.stored else theirs
             self._add_leaf(leaf_name, replace(slot, required=required), module, theirs)
+        weight, source = self.leaves.get(f"{name}.weight"), self._names(module, "weight", 1)[0]
+        if isinstance(weight, PrimitiveTensor) and not isinstance(
+            self.stored[source], type(weight)
+        ):
+            self.decoded.append(source)
+
+    def _copy_cache_quantizer(self, name: str, node: CacheNode) -> None:
+        _, index, part = name.split(".")
+        owner = self.translation.decoder.blocks[int(index)].attention.shares_kv_with
+        ours, theirs = f"{name}.q_cache", f"blk.{owner}.{part}.q_cache"
+        if theirs in self.leaves:
+            self.leaves[ours], self.labels[ours] = self.leaves[theirs], self.labels[theirs]
+            self.slots[ours] = node.slots()["q_cache"]
+
+    def _lies_by_embedding(self, module: Module) -> bool:
+        """A missing tensor is named as the checkpoint would name it, where there is a choice."""
+        tables = (form.name for form in self.translation.modules_of("token_embd"))
+        bodies = (name.rpartition(".")[0] for name in tables if f"{name}.weight" in self.stored)
+        return any(module.name.startswith(f"{body}.") for body in bodies)
 
     def _names(self, module: Module, key: str, count: int) -> list[str]:
         """The stored names that make up one leaf."""
@@ -152,6 +180,7 @@ def reshaped(leaf: Leaf, module: Module, key: str) -> Leaf:
         if not leaf.shape or leaf.shape[-1] < module.columns.stop:
             raise InputError(f"{leaf.name} is {leaf.describe()}, which has too few columns")
         leaf = leaf.narrow(-1, module.columns)
+    leaf = _in_order(leaf, module.column_order) if module.column_order else leaf
     return _converted(leaf, module.convert) if module.convert else leaf
 
 
@@ -176,7 +205,14 @@ def _picked(tensor: InferenceTensor, rows: Rows | None, axis: int) -> InferenceT
         raise InputError(f"{tensor.name} is {tensor.describe()}, but needs {rows.total} outputs")
     if (rows.picked.diff() == 1).all():
         return tensor.narrow(axis, range(int(rows.picked[0]), int(rows.picked[-1]) + 1))
-    return tensor.take_rows(rows.picked, axis)
+    return take_rows(tensor, rows.picked, axis)
+
+
+def _in_order(tensor: InferenceTensor, columns: Rows) -> InferenceTensor:
+    if tensor.shape[-1:] != (columns.total,):
+        raise InputError(f"{tensor.name} is {tensor.describe()}, but needs {columns.total} inputs")
+    moved = take_columns(tensor, columns.picked)
+    return moved or _converted(tensor, lambda weight: weight[..., columns.picked])
 
 
 def _with_unit_rows(tensor: InferenceTensor) -> InferenceTensor:

@@ -75,7 +75,9 @@ def test_cross_attention_is_left_out(tmp_path, caplog):
     ["llama", *(n for n in families.VARIANTS if "," not in n and n not in families.MULTIMODAL)],
 )
 def test_every_option_has_the_default_of_transformers(family, caplog):
-    needed = {"num_experts_per_tok": 6} if family == "deepseek_v2" else {}  # it has no default
+    # The defaults of these two make no model that runs.
+    lacking = {"deepseek_v2": {"num_experts_per_tok": 6}, "glm4_moe": {"head_dim": 128}}
+    needed = lacking.get(family, {})
     config = transformers.AutoConfig.for_model(family, **needed)
     spelled_out = json.loads(config.to_json_string(False))
     expected = translate(Settings(spelled_out, "config.json")).decoder

@@ -74,7 +74,7 @@ def in_f32(folder, dataset):
 
 @torch.no_grad()
 def usual_distance(dataset, model):
-    """That of nine tokens in ten. In the odd one, an input lies at a tie and rounds the other way."""
+    """That of nine tokens in ten. The odd one has an input at a tie, which rounds either way."""
     tokens = random_tokens(24)
     expected = model(torch.tensor([tokens])).logits[0]
     errors = (stl.LLM(dataset).logits(tokens) - expected).norm(dim=1) / expected.norm(dim=1)
@@ -129,6 +129,14 @@ def test_what_we_write_is_loaded_by_transformers(scheme, small, tmp_path):
             assert len({state[name.format(part)].item() for part in parts}) == 1
 
 
+def test_the_last_rows_of_block_fp8_may_be_fewer(tmp_path):
+    sizes = {"hidden_size": 384, "intermediate_size": 128}
+    dataset = stl.quantize(write_llama(tmp_path / "m", **SMALL_LLAMA | sizes), "fp8-block")
+    write_compressed_tensors(dataset, tmp_path / "out")
+    assert dataset.root_theta.tensor("blk.0.attn_k.weight").shape == (192, 384)
+    assert usual_distance(dataset, in_f32(tmp_path / "out", dataset)) < 1e-5
+
+
 def test_experts_keep_their_own_global_scales_and_share_the_largest_for_inputs(tmp_path, caplog):
     source = families.write("mixtral", tmp_path / "m", intermediate_size=32, hidden_size=48)
     dataset = quantized(source, "nvfp4-w4a4", tmp_path, exclude=["attn_*"])
@@ -181,6 +189,41 @@ def test_modelopt_decodes_as_its_producer_does(name):
 def test_what_is_wrong_with_nvfp4_is_named(changes, message, tmp_path):
     with pytest.raises(stl.InputError, match=message):
         stl.load(edited_fixture("modelopt_nvfp4", tmp_path / "hf", **changes)).fingerprint()
+
+
+def test_modelopt_may_leave_inputs_in_floats_or_rescale_them(tmp_path):
+    def drop_input_scales(state):
+        for name in [name for name in state if name.endswith("input_scale")]:
+            del state[name]
+
+    folder = edited_fixture(
+        "modelopt_nvfp4", tmp_path / "a", drop_input_scales, quant_algo="W4A16_NVFP4"
+    )
+    assert stl.load(folder).root_theta("blk", 0, "attn_k").keys == ["weight", "bias"]
+    factors = torch.linspace(1, 2, 64)
+    folder = edited_fixture(
+        "modelopt_nvfp4", tmp_path / "b", put("pre_quant_scale", factors), quant_algo="NVFP4_AWQ"
+    )
+    assert stl.load(folder).root_theta.tensor("blk.0.attn_k.premul_input").as_torch().equal(factors)
+
+
+@pytest.mark.parametrize(
+    ("part", "changes", "message"),
+    [
+        ("weights", {"group_size": 64}, "weights.group_size = 64"),
+        ("weights", {"num_bits": 6}, "weights.num_bits = 6"),
+        ("weights", {"strategy": "channel"}, "weights.strategy = 'channel'"),
+        ("input_activations", {"dynamic": False}, "input_activations.dynamic = False"),
+        ("input_activations", {"num_bits": 8}, "scaled by powers of two"),
+    ],
+)
+def test_other_small_floats_are_refused_by_name(part, changes, message, small, tmp_path):
+    write_compressed_tensors(stl.quantize(small, "mxfp4-w4a4"), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["config_groups"]["group_0"][part] |= changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(stl.InputError, match=message):
+        stl.load(tmp_path)
 
 
 def read_gpt_oss(folder, **tensors):

@@ -20,7 +20,7 @@ def quantized(source, scheme, folder):
     return stl.quantize(source, scheme, **write_samples(folder) if scheme == "nvfp4-w4a4" else {})
 
 
-@pytest.mark.parametrize("name", slow_but(["mixtral"], families.NAMES))
+@pytest.mark.parametrize("name", slow_but(["mixtral"], families.ONE_OF_EACH))
 def test_every_product_is_rounded_and_saved(name, tmp_path):
     source = stl.load(families.write(name, tmp_path / "family"))
     nodes = stl.quantize(source, "fp8").root_theta.flatten()

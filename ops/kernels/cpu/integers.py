@@ -71,7 +71,7 @@ class IntegerArithmetic(Arithmetic):
             self.columns_per_step = self._block or math.gcd(panels.depth, LONGEST_STEP)
         self._is_fp4 = panels.code_type == FP4
         self._center = _FP4_CENTER if self._is_fp4 else panels.layout.center
-        self._largest_code = max(_FP4_INTEGERS) if self._is_fp4 else 2**panels.layout.bits - 1
+        self._bits = max(_FP4_INTEGERS).bit_length() if self._is_fp4 else panels.layout.bits
         self._quads = self.columns_per_step // QUAD
         is_narrow = isinstance(quantizer, NarrowQuantizer)
         self._largest_input = NarrowQuantizer.LARGEST if is_narrow else _LARGEST_INPUT
@@ -157,7 +157,7 @@ class IntegerArithmetic(Arithmetic):
         self, dots: list[Value], fields: Fields, inputs: Sequence[Memory]
     ) -> list[Value]:
         """Adds up as many quads as 16 bits are sure to hold, and widens only their sum."""
-        largest_code = self._largest_code >> _NIBBLE * (self._parts - 1)
+        largest_code = 2 ** (self._bits // self._parts) - 1
         together = min(self._quads, _LARGEST_INT16 // (2 * largest_code * self._largest_input))
         for part, first in itertools.product(range(self._parts), range(0, self._quads, together)):
             pairs: dict[int, Value] = {}

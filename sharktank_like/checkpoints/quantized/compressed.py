@@ -128,6 +128,8 @@ def _read_group(group: Settings, config: Settings) -> _Group:
     if "weights" not in group:  # it may be for attention, whose inputs have other strategies
         return _Group(None, inputs)
     weights = group.section("weights")
+    if _code_type(weights) == scales.FP8 and weights.get("num_bits", 8) not in (4, 8):
+        weights.refuse("num_bits", "floats have 4 or 8 bits")
     formats = [_FP4_FORMATS[_fp4_block(weights)]] if _is_fp4(weights) else _FORMATS
     labelled = group if "format" in group else config
     labelled.choice("format", dict.fromkeys((*formats, "mixed-precision")), formats[0])
@@ -136,8 +138,8 @@ def _read_group(group: Settings, config: Settings) -> _Group:
     if _is_fp4(weights):
         return _Group(_Weights(FP4, 4, (1, _fp4_block(weights)), True), inputs)
     dtype, bits = _code_type(weights), weights.size("num_bits", 8, most=8)
-    if bits < (8 if dtype == scales.FP8 else 2):
-        weights.refuse("num_bits", "floats have 4 or 8 bits, and integers 2 to 8")
+    if bits < 2:
+        weights.refuse("num_bits", "integers have 2 to 8 bits")
     if dtype == scales.FP8:
         weights.expect(symmetric=True)
     return _Group(_Weights(dtype, bits, _block(weights), weights.flag("symmetric", True)), inputs)

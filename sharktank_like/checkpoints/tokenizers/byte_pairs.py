@@ -28,6 +28,26 @@ _QWEN_WORDS = (
 )
 GPT2, QWEN = Rule([GPT2_WORDS]), Rule([_QWEN_WORDS], composes_accents=True)
 LLAMA3 = Rule([_QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")], whole_words_first=True)
+QWEN35 = Rule(  # marks belong to their letters
+    [_QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")],
+    composes_accents=True,
+)
+NEOX = Rule([GPT2_WORDS], composes_accents=True)
+
+
+def cased_words(within: str = "") -> str:
+    """A pattern for a word that ends where a capital follows a small letter."""
+    upper, lower = (
+        rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{within}]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+    )
+    return rf"[^\r\n\p{{L}}\p{{N}}]?(?:{upper}*{lower}+|{upper}+{lower}*)"
+
+
+_KIMI_WORDS = (
+    r"\p{Han}+|" + cased_words(r"&&[^\p{Han}]") + r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+KIMI = Rule([_KIMI_WORDS])
 
 # In a vocabulary, a visible byte is the character of that number, and the others follow from 256.
 _HIDDEN_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)

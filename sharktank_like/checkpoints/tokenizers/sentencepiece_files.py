@@ -68,6 +68,13 @@ def split_as_llama(backend: Any, has_space: bool, is_legacy: bool = False) -> No
     _set_decoder(backend, has_space)
 
 
+def split_as_gemma(backend: Any) -> None:
+    """Spaces are replaced before added tokens are looked for, and none goes before the text."""
+    backend.normalizer = normalizers.Replace(" ", _SPACE)
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    _set_decoder(backend, has_prefix=False)
+
+
 def _set_spacing(backend: Any, spec: Any, symbols: list[str], settings: Mapping[str, Any]) -> None:
     has_prefix = spec.add_dummy_prefix and settings.get("add_prefix_space") is not False
     steps, splits = list[Any](), list[Any]()

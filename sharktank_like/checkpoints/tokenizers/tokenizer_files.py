@@ -5,19 +5,17 @@ from typing import Any
 
 from sharktank_like.checkpoints.tokenizers import byte_pairs, tokenizer_settings
 from sharktank_like.checkpoints.tokenizers.sentencepiece_files import read_pieces
-from sharktank_like.checkpoints.tokenizers.tokenizer_settings import END_OF_TEXT
+from sharktank_like.checkpoints.tokenizers.tokenizer_settings import END_OF_TEXT, RULES
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_text
 from sharktank_like.support.reporting import notice
 from sharktank_like.support.tokenizer import DEFINITION_FILE, Tokenizer, parse_definition
 
-_PIECES, _RANKS = "tokenizer.model", "qwen.tiktoken"
+_PIECES, _RANKS, _KIMI_RANKS = "tokenizer.model", "qwen.tiktoken", "tiktoken.model"
 _VOCABULARY, _MERGES = "vocab.json", "merges.txt"
 FILES = (DEFINITION_FILE, *tokenizer_settings.FILES)
-OLDER_FILES = (_PIECES, _RANKS, _VOCABULARY, _MERGES)
+OLDER_FILES = (_PIECES, _RANKS, _KIMI_RANKS, _VOCABULARY, _MERGES)
 
-# Neither tiktoken's file nor vocab.json says how text is split into words.
-_RULES = {tokenizer_settings.GPT2: byte_pairs.GPT2, tokenizer_settings.QWEN: byte_pairs.QWEN}
 _QWEN_TOKENS = [END_OF_TEXT, "<|im_start|>", "<|im_end|>", *(f"<|extra_{n}|>" for n in range(205))]
 
 
@@ -64,7 +62,11 @@ def _convert(folder: Path, settings: dict[str, Any]) -> str | None:
     elif (folder / _RANKS).exists():
         backend = byte_pairs.read_ranks(folder / _RANKS, byte_pairs.QWEN)
         backend.add_special_tokens(_QWEN_TOKENS)
-    elif (folder / _VOCABULARY).exists() and (rule := _RULES.get(settings["tokenizer_class"])):
+    elif (folder / _KIMI_RANKS).exists() and settings["tokenizer_class"] == "TikTokenTokenizer":
+        backend = byte_pairs.read_ranks(folder / _KIMI_RANKS, byte_pairs.KIMI)
+        reserved = range(backend.get_vocab_size(), backend.get_vocab_size() + 256)
+        backend.add_special_tokens([names.get(n, f"<|reserved_token_{n}|>") for n in reserved])
+    elif (folder / _VOCABULARY).exists() and (rule := RULES.get(settings["tokenizer_class"])):
         backend = byte_pairs.read_merges(folder / _VOCABULARY, folder / _MERGES, rule, names)
     else:
         for path in (*folder.glob(_PIECES), *folder.glob(_VOCABULARY), *folder.glob("*.tiktoken")):

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, pre_tokenizers, processors
+from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from sharktank_like.checkpoints.tokenizers import byte_pairs
-from sharktank_like.checkpoints.tokenizers.sentencepiece_files import split_as_llama
+from sharktank_like.checkpoints.tokenizers.sentencepiece_files import split_as_gemma, split_as_llama
 from sharktank_like.models.families import known_families
 from sharktank_like.support.files import read_json
 from sharktank_like.support.reporting import notice
@@ -16,11 +16,23 @@ from sharktank_like.support.tokenizer import SETTINGS_FILE, TEMPLATE_FILES
 SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE = "special_tokens_map.json", "added_tokens.json"
 FILES = (SETTINGS_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE, *TEMPLATE_FILES.values())
 GPT2, QWEN, LLAMA = "GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer"
+QWEN35, NEOX, GEMMA = "Qwen3_5Tokenizer", "GPTNeoXTokenizer", "GemmaTokenizer"
 END_OF_TEXT = "<|endoftext|>"
+RULES = {
+    GPT2: byte_pairs.GPT2,
+    NEOX: byte_pairs.NEOX,
+    QWEN: byte_pairs.QWEN,
+    QWEN35: byte_pairs.QWEN35,
+}
+"""How each class splits text into words, which a `vocab.json` does not say."""
 
 _USUAL_TOKENS = {
     GPT2: dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
+    NEOX: dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT)
+    | {"pad_token": "<|padding|>"},
     QWEN: dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
+    QWEN35: dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
+    GEMMA: {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")},
     LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
 }
 _LISTS = ("extra_special_tokens", "additional_special_tokens")
@@ -62,14 +74,16 @@ def add_special_tokens(backend: Any, settings: dict[str, Any]) -> None:
 
 
 def apply_class(backend: Any, settings: dict[str, Any]) -> None:
-    """Three classes split text their own way, whatever the file says, and have usual tokens."""
+    """Some classes split text their own way, whatever the file says, and have usual tokens."""
     kind, has_space = settings["tokenizer_class"], settings.get("add_prefix_space")
     is_byte_level = backend.decoder is not None and "ByteLevel" in _types(backend.decoder)
-    if kind == GPT2 and is_byte_level:
-        backend.normalizer = None
+    if kind in (GPT2, NEOX) and is_byte_level:
+        backend.normalizer = normalizers.NFC() if kind == NEOX else None
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(has_space))
-    elif kind == QWEN and is_byte_level:
-        byte_pairs.split_by(backend, byte_pairs.QWEN, bool(has_space))
+    elif kind in (QWEN, QWEN35) and is_byte_level:
+        byte_pairs.split_by(backend, RULES[kind], bool(has_space))
+    elif kind == GEMMA and getattr(backend.model, "byte_fallback", False):
+        split_as_gemma(backend)
     elif kind == LLAMA and getattr(backend.model, "byte_fallback", False):
         split_as_llama(backend, has_space is not False, bool(settings.get("legacy")))
     else:

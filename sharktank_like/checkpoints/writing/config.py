@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.families import FAMILIES, known_families
-from sharktank_like.models.families.blocks import with_every_attention
+from sharktank_like.models.families.blocks import with_attention, with_blocks
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import Translation, biased_in, pattern_of
-from sharktank_like.models.layers import Rotary
+from sharktank_like.models.layers import Block, Rotary
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
 
@@ -20,6 +20,13 @@ def find_config(model: Model) -> tuple[Options, Translation]:
         if translation and translation.decoder == decoder:
             return source | {"architectures": [writer.model_class]}, translation
         notice("the source's config does not describe this dataset, so a new one is written")
+    refusal = InputError(
+        "compressed-tensors cannot hold this architecture; it is written for models that "
+        f"transformers runs as one of {', '.join(writers)}"
+    )
+    layers = [block.attention for block in decoder.blocks]
+    if any(layer.latent or layer.delta_rule or layer.v_norm or layer.sinks for layer in layers):
+        raise refusal  # before a family can object to some lesser option
     sizes = {
         "vocab_size": decoder.vocabulary_size,
         "hidden_size": decoder.width,
@@ -27,16 +34,18 @@ def find_config(model: Model) -> tuple[Options, Translation]:
         "num_attention_heads": decoder.blocks[0].attention.head_count,
         "max_position_embeddings": decoder.context_length,
     }
+    failure = None
     for model_type, writer in writers.items():
-        if options := writer.describe(decoder, biased):
+        try:
+            options = writer.describe(decoder, biased)
+        except InputError as error:  # a later family may have that rope scaling
+            options, failure = None, error
+        if options:
             config = {"model_type": model_type, **sizes, **options}
             translation = _translated(config, biased)
             if translation and _unscaled(translation.decoder) == _unscaled(decoder):
                 return config | {"architectures": [writer.model_class]}, translation
-    raise InputError(
-        "compressed-tensors cannot hold this architecture; it is written for models that "
-        f"transformers runs as one of {', '.join(writers)}"
-    )
+    raise failure or refusal
 
 
 def _translated(config: Options, biased: set[str]) -> Translation | None:
@@ -51,9 +60,15 @@ def _translated(config: Options, biased: set[str]) -> Translation | None:
 
 
 def _unscaled(decoder: Decoder) -> Decoder:
-    """`describe_rotary` has matched the first block's scaling, which may lengthen the context."""
-    rotary, dim = decoder.blocks[0].attention.rotary, decoder.blocks[0].attention.head_dim
-    if rotary and all(block.attention.rotary == rotary for block in decoder.blocks):
-        plain = Rotary(rotary.base, width=rotary.width or dim)
-        decoder = with_every_attention(decoder, rotary=plain)
-    return replace(decoder, context_length=1)
+    """`describe_rotary` has matched the scaling, which may lengthen the context."""
+    first: dict[bool, Rotary] = {}  # layers with a window may have a scaling of their own
+
+    def unscaled(_: int, block: Block) -> Block:
+        attention, rotary = block.attention, block.attention.rotary
+        if rotary is None or first.setdefault(bool(attention.window), rotary) != rotary:
+            return block
+        return with_attention(
+            block, rotary=Rotary(rotary.base, width=rotary.width or attention.head_dim)
+        )
+
+    return replace(with_blocks(decoder, unscaled), context_length=1)

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -14,19 +14,22 @@ from sharktank_like.support.errors import InputError
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import Quantizer
-from sharktank_like.types.tensors import InferenceTensor, Leaf
+from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor
 
 _PLANES_OF_A_STACK = 3
 
 
 def stored_modules(model: Model, translation: Translation) -> dict[str, StoredModule]:
     """Each module's leaves, by our keys. The cache's quantizers are left out."""
-    parts = defaultdict(list)
+    parts = defaultdict[tuple[str, ...], list[tuple[Leaf, Any]]](list)
     for node in model.decoder.nodes():
         leaves = model.theta(node).flatten() if node in model.theta else {}
         module = translation.modules_of(node)[0]
         for key in leaves.keys() - {"q_cache"}:
-            parts[module.name, key].append((leaves[key], module.rows))
+            leaf = _less(leaves[key], module.offset) if key == "weight" else leaves[key]
+            parts[module.name, key].append((leaf, module.rows))
+        if module.bare:  # the format has modules, so this is a leaf of the one around it
+            parts[tuple(module.name.rsplit(".", 1))] = parts.pop((module.name, "weight"))
     modules: dict[str, dict[str, Leaf]] = defaultdict(dict)
     # Experts are written in turn, so keeping one stack's planes saves rounding it for each.
     load = functools.lru_cache(_PLANES_OF_A_STACK)(lambda plane: plane.load())
@@ -42,6 +45,13 @@ def stored_modules(model: Model, translation: Translation) -> dict[str, StoredMo
     return {name: StoredModule(name, leaves) for name, leaves in modules.items()}
 
 
+def _less(weight: Leaf, offset: float) -> Leaf:
+    if not offset or not isinstance(weight, InferenceTensor):
+        return weight
+    plane = Plane(weight.shape, torch.float32, lambda: weight.dequantize() - offset)
+    return PrimitiveTensor(plane, name=weight.name)
+
+
 def _unstacked(
     stacked: InferenceTensor, load: Callable[[Plane], torch.Tensor]
 ) -> Iterator[InferenceTensor]:
@@ -55,9 +65,10 @@ def _unstacked(
 
 def _fused(leaves: Sequence[Leaf], rows: Sequence[Rows], name: str) -> Leaf:
     first, order = leaves[0], torch.cat([part.picked for part in rows]).argsort()
+    joined = "Q, K and V" if ".attn_" in first.name else "the gate and up"
     differ = InputError(
-        f"compressed-tensors cannot hold {first.name}: Q, K and V are one module there ({name}), "
-        "so they must be quantized alike, with scales per channel or per group"
+        f"compressed-tensors cannot hold {first.name}: {joined} are one module there "
+        f"({name}), so they must be quantized alike, with scales per channel or per group"
     )
     if len(order) != rows[0].total:
         raise differ
@@ -73,13 +84,13 @@ def _fused(leaves: Sequence[Leaf], rows: Sequence[Rows], name: str) -> Leaf:
     if any(tensor.storage != tensors[0].storage or _shares_rows(tensor) for tensor in tensors):
         raise differ
 
-    def joined(key: str) -> Plane:
+    def plane_of(key: str) -> Plane:
         planes = [tensor.planes[key] for tensor in tensors]
         shape = (len(order), *planes[0].shape[1:])
         return Plane(shape, planes[0].dtype, lambda: torch.cat([p.load() for p in planes])[order])
 
     shape = (len(order), *tensors[0].shape[1:])
-    return tensors[0].with_planes(shape, {key: joined(key) for key in first.planes})
+    return tensors[0].with_planes(shape, {key: plane_of(key) for key in first.planes})
 
 
 def _shares_rows(tensor: InferenceTensor) -> bool:
