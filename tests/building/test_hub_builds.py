@@ -25,8 +25,8 @@ PUBLISHED = {
 def resized(loaded, batch, length):
     """Other values, at other sizes than the example's."""
     torch.manual_seed(0)
-    kwargs = {}
-    for name, x in loaded.kwargs.items():
+    kwargs = dict(loaded.kwargs)
+    for name, x in ((n, x) for n, x in loaded.kwargs.items() if torch.is_tensor(x)):
         for axis in loaded.dynamic_shapes[name] or {}:
             size = length if axis and not x.is_floating_point() else x.shape[axis] + 320
             x = x.index_select(axis, torch.arange(size if axis else batch) % x.shape[axis])
