@@ -8,12 +8,21 @@ from sharktank_like.checkpoints.tokenizers.gguf_tokenizer import read_tokenizer
 from sharktank_like.models.decoder import Model
 from tests.helpers.common import error, random_tokens
 from tests.helpers.gguf_files import AS_PUBLISHED, write_family
+from tests.helpers.gguf_layouts import CASES, write_layout
 
 
 @pytest.mark.parametrize("name", AS_PUBLISHED)
 @torch.no_grad()
 def test_eager_logits_match_transformers(name, tmp_path):
     model, tokens = write_family(name, tmp_path), random_tokens(48)
+    expected = model(torch.tensor([tokens])).logits[0]
+    assert error(stl.LLM(tmp_path / "model.gguf").logits(tokens), expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", CASES)
+@torch.no_grad()
+def test_a_layout_of_its_own_matches_transformers(name, tmp_path):
+    model, tokens = write_layout(name, tmp_path), random_tokens(48)
     expected = model(torch.tensor([tokens])).logits[0]
     assert error(stl.LLM(tmp_path / "model.gguf").logits(tokens), expected) < 1e-4
 
