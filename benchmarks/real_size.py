@@ -1,4 +1,4 @@
-"""Time and anonymous memory at real sizes: OpenLLaMA-3B's shape, and Llama 3.1 405B's config."""
+"""Time and anonymous memory at a real size, that of OpenLLaMA-3B."""
 
 import argparse
 import json
@@ -20,24 +20,6 @@ OPENLLAMA_3B = {
     "intermediate_size": 8640,
     "num_attention_heads": 32,
     "max_position_embeddings": 2048,
-}
-LLAMA_405B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 16384,
-    "intermediate_size": 53248,
-    "num_hidden_layers": 126,
-    "num_attention_heads": 128,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rope_theta": 500000.0,
-    "rope_scaling": {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
 }
 
 
@@ -90,7 +72,7 @@ def anonymous_bytes(process: int | str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new one, with room for 30 GB")
-    cases = ["quantize", "build", "deeper", "405b"]
+    cases = ["quantize", "build", "deeper"]
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     args = parser.parse_args()
     ours, source, out = (
@@ -120,13 +102,6 @@ def main() -> None:
         write_checkpoint(args.folder / "6b", 52)
         quantize_and_export("52 blocks", args.folder / "6b")
         shutil.rmtree(args.folder / "6b")
-    if "405b" in args.cases:
-        config, out = args.folder / "config.json", args.folder / "405b"
-        config.write_text(json.dumps(LLAMA_405B))
-        flags = ("--shapes-only", "--scheme=fp8", "--target=gfx950", "--tensor-parallelism-size=8")
-        flags += ("--gpu-kernels=portable",)
-        measure("Export 405B", *ours, "export", config, "-o", out, *flags)
-        measure("Compile 405B", *ours, "compile", out)
 
 
 if __name__ == "__main__":

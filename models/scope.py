@@ -116,9 +116,18 @@ class Scope:
     def attend(self, q: Tensor, layer: Attention, latent_q: Tensor | None = None) -> Tensor:
         """To what the cache holds."""
         sinks = self._weight("attn_sinks") if layer.sinks else None
-        mask = layer.window, layer.chunk
-        scores = layer.slopes, layer.temperature, layer.soft_cap, sinks, latent_q
-        y = ops.paged_attention(q, *self._cache(), layer.score_scale, *mask, *scores)
+        y = ops.paged_attention(
+            q,
+            *self._cache(),
+            layer.score_scale,
+            window=layer.window,
+            chunk=layer.chunk,
+            slopes=layer.slopes,
+            temperature=layer.temperature,
+            soft_cap=layer.soft_cap,
+            sinks=sinks,
+            latent_q=latent_q,
+        )
         return self.step.tap("attention", y)
 
     def causal_conv(self, x: Tensor, name: str) -> Tensor:

@@ -200,7 +200,7 @@ def paged_attention(
         parts = [part.transpose(0, 1)[None] for part in (queries, keys, values)]
         if soft_cap is None and sinks is None and latent_q is None:  # quicker, and in less memory
             attended = functional.scaled_dot_product_attention(
-                *parts, attn_mask=mask, scale=scale, enable_gqa=True
+                parts[0], parts[1], parts[2], attn_mask=mask, scale=scale, enable_gqa=True
             )
         else:
             attended = _attend_by_scores(parts, mask, scale, soft_cap, sinks)

@@ -198,7 +198,7 @@ class _EntryWriter:
 
         def body(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Any]:
             cache = self.plan.geometry(rank, pool).layer_in(given["cache"], given["layer"])
-            origins = {name: given.get(name) for name in ("tokens", "embedded")}
+            origins: dict[str, Any] = {name: given.get(name) for name in ("tokens", "embedded")}
             step = replace(step, batch=batch_from(given), cache=cache, **origins)
             return [blocks[rank](given["x"], theta, step)]
 

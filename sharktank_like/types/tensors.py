@@ -111,7 +111,8 @@ class InferenceTensor(Leaf):
     def _take_plane_rows(self, key: str, rows: torch.Tensor, axis: int) -> Plane:
         plane = self.planes[key]
         shape = (*plane.shape[:axis], len(rows), *plane.shape[axis + 1 :])
-        return plane.map(lambda data: data[(*[slice(None)] * axis, rows)], shape)
+        index: tuple[slice | torch.Tensor, ...] = (*[slice(None)] * axis, rows)
+        return plane.map(lambda data: data[index], shape)
 
     def block_sizes(self, axis: int) -> set[int]:
         """How many elements along `axis` share a value. A cut had best not divide such a block."""

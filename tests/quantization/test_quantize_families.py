@@ -22,6 +22,16 @@ from tests.helpers.calibrating import (
 )
 from tests.helpers.common import error, random_tokens, reference_model, with_leaves
 
+NEVER_ROUNDED = (
+    "ffn_gate_inp",
+    "attn_k_b",
+    "attn_v_b",
+    "ssm_alpha",
+    "ssm_beta",
+    "ssm_conv1d",
+    "_exps.bias",
+    "layer_embd.",
+)
 KINDS_OF_BLOCK = [
     "qwen3",
     "gpt2",
@@ -69,7 +79,7 @@ def test_every_scheme_rounds_every_product_but_the_routers(folder, samples, name
         stl.quantize(source, scheme_name, **options).save(tmp_path / "model.irpa")
         saved = stl.load(tmp_path / "model.irpa")
         kept = {n for n in matrices if isinstance(saved.root_theta.tensor(n), stl.PrimitiveTensor)}
-        assert kept == {n for n in matrices if "ffn_gate_inp" in n}
+        assert kept == {n for n in matrices if any(node in n for node in NEVER_ROUNDED)}
         bound = {"int8": 0.04, "int4": 0.3}.get(scheme.codes, 0.16)
         assert 0 < typical_error(logits(saved), reference) < bound, scheme_name
 

@@ -56,11 +56,11 @@ def rounded_in_blocks(x: Symbol, quantizer: BlockQuantizer, dtype: torch.dtype) 
         return code.at(x, block // blocks, column).math("absf")
 
     def element(code: GpuDispatch, row: Value, column: Value) -> Value:
-        largest = code.item(amax, row * blocks + column // length)
+        largest = code.item(peaks, row * blocks + column // length)
         scale = block_scale(trace, quantizer, largest, lambda p: code.item(p, 0))
         return nearest_code(code.at(x, row, column) / scale, quantizer.dtype) * scale
 
-    amax = reduce_rows(trace, "block_amax", (*x.shape[:-1], blocks), length, "max", magnitude)
+    peaks = reduce_rows(trace, "block_amax", (*x.shape[:-1], blocks), length, "max", magnitude)
     return compute(trace, "quantize", x.shape, dtype, element)
 
 
