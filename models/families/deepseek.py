@@ -155,10 +155,8 @@ def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
         config.refuse(f"attention.key_length{suffix}", f"the rotary part alone has {dim} channels")
     value_size = config.size(f"attention.value_length{suffix}", most=MOST_HEAD_CHANNELS)
     rank = config.count("attention.q_lora_rank", 0) or None
-    latent, key = (
-        Latent(width, key_size - dim, value_size, rank),
-        "rope.scaling.yarn_log_multiplier",
-    )
+    latent = Latent(width, key_size - dim, value_size, rank)
+    key = "rope.scaling.yarn_log_multiplier"
     strength = config.number(key) if config.get(key) else 0
     # The files lack mscale. As published it equals mscale_all_dim, and the two cancel in rotary.
     yarn = {"attention_factor": 1} if strength else {}

@@ -83,11 +83,9 @@ def read_gguf(decoder: Decoder, config: Settings, tensors: set[str]) -> Decoder:
     weightings: tuple[Weighting, Weighting] = (
         ("sigmoid", "sigmoid_normalized") if is_sigmoid else ("softmax_of_all", "softmax_of_chosen")
     )
-    expert, count = (
-        FeedForward(config.size("expert_feed_forward_length")),
-        config.size("expert_count"),
-    )
-    if "expert_group_count" not in config and count in _COUNTS_WITH_GROUPS:
+    expert = FeedForward(config.size("expert_feed_forward_length"))
+    count, is_latent = config.size("expert_count"), decoder.blocks[0].attention.latent
+    if "expert_group_count" not in config and is_latent and count in _COUNTS_WITH_GROUPS:
         notice("the GGUF records no groups of experts, so tokens choose among all, as in llama.cpp")
     counts = (config.count(f"expert_group{part}_count", 1) or 1 for part in ("", "_used"))
     shared_width = expert.hidden_width * config.count("expert_shared_count", 0)

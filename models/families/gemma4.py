@@ -169,12 +169,11 @@ def _read_feed_forward(block: Block, config: Settings) -> Block:
         return replace(block, feed_forward=dense)
     expert = gemma.read_feed_forward(config, "moe_intermediate_size")
     counts = config.size("num_experts"), config.size("top_k_experts")
-    return _with_experts(block, dense, MoE(expert, *counts))
+    return _with_experts(block, dense, MoE(expert, *counts, scales_experts=True))
 
 
 def _with_experts(block: Block, dense: FeedForward, routed: MoE) -> Block:
-    moe = replace(routed, shared=dense, scales_experts=True, own_norms=block.norm)
-    return replace(block, feed_forward=moe)
+    return replace(block, feed_forward=replace(routed, shared=dense, own_norms=block.norm))
 
 
 def _read_layer_embedding(config: Settings, decoder: Decoder) -> LayerEmbedding | None:
@@ -239,7 +238,10 @@ def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
         dense = FeedForward(widths[index], "gelu_tanh")
         if f"blk.{index}.ffn_gate_inp.weight" not in tensors:
             return replace(block, feed_forward=dense)
-        return _with_experts(block, dense, MoE(FeedForward(expert_width, "gelu_tanh"), *counts))
+        # In NVFP4, the experts' factors are part of their weights' global scales.
+        is_scaled = f"blk.{index}.ffn_down_exps.scale" in tensors
+        routed = MoE(FeedForward(expert_width, "gelu_tanh"), *counts, scales_experts=is_scaled)
+        return _with_experts(block, dense, routed)
 
     decoder = blocks.with_blocks(decoder, edit)
     decoder = _with_shared_keys(decoder, config, "attention.shared_kv_layers")

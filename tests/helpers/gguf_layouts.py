@@ -5,6 +5,7 @@ import re
 
 import gguf
 import torch
+import transformers
 
 from benchmarks.write_gguf import encode, finish
 from tests.helpers import families
@@ -18,9 +19,9 @@ CASES = {  # GGUF has no record of these options
     "gemma3_text": _GEMMA
     | {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]},
     "gemma4_text": {"vocab_size_per_layer_input": 301},
-    "gemma4_text, experts, keys as values": {},
+    "gemma4_text, experts, keys as values": {"vocab_size_per_layer_input": 301},
     "phi3": {},
-    "phi3, longrope on a part, tied": {},
+    "phi3, longrope on a part, tied": {"hidden_size": 96, "num_attention_heads": 8},
     "olmo2": {},
     "olmo3": {},
     "granite": {},
@@ -39,6 +40,13 @@ CASES = {  # GGUF has no record of these options
     "qwen3_5_text": _LAST_IS_FULL,
     "qwen3_5_moe_text": _LAST_IS_FULL,
 }
+IN_BLOCKS = {
+    **dict.fromkeys(("hidden_size", "intermediate_size"), 96),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
+    **dict.fromkeys(("q_lora_rank", "qk_nope_head_dim", "v_head_dim"), 32),
+    **dict.fromkeys(("linear_value_head_dim", "hidden_size_per_layer_input"), 32),
+}
+"""Sizes that blocks of 32 divide."""
 _ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
@@ -69,8 +77,11 @@ _STAY_FLOAT = ("ffn_gate_inp", "ssm_conv1d", ".bias")
 def write_layout(name, folder, kind="F32", **changes):
     """Writes `model.gguf` into a checkpoint's folder, and returns transformers' model.
 
-    `kind` is the type of the matrices, or a function that gives it for a name.
+    `kind` is the type of the matrices, or a function that gives it for a name. Only those
+    `changes` apply that the family has.
     """
+    known = transformers.AutoConfig.for_model(name.partition(",")[0]).to_dict()
+    changes = {key: value for key, value in changes.items() if key in known}
     model = families.write_with_model(name, folder, **CASES[name] | changes)
     config = model.config
     architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
