@@ -136,6 +136,8 @@ def pairs(tmp_path_factory):
     [
         ("gpt2", {}),
         ("gpt2", {"add_prefix_space": True}),
+        ("gpt_neox", {}),
+        ("qwen3_5_text", {}),
         ("qwen2", {"added_tokens_decoder": {"900": {"content": "<sep>", "special": True}}}),
     ],
 )
@@ -147,12 +149,35 @@ def test_vocabulary_and_merges(pairs, family, settings, tmp_path):
         assert ours.encode(text) == theirs.encode(text), text
 
 
-def test_tiktoken(pairs, tmp_path):
+def write_ranks(pairs, path):
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
     vocabulary = json.loads((pairs / "vocab.json").read_text(encoding="utf-8"))
     ranks = {bytes(map(byte_of.get, text)): n - 1 for text, n in vocabulary.items() if n}
     lines = (f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks.items())
-    (tmp_path / "qwen.tiktoken").write_text("".join(lines))
+    path.write_text("".join(lines))
+    return ranks
+
+
+def test_kimis_tiktoken(pairs, tmp_path):
+    ranks = write_ranks(pairs, tmp_path / "tiktoken.model")
+    added = {"899": {"content": "[BOS]", "special": True}, "901": {"content": "<|im_end|>"}}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    cased = (f"{upper}*{lower}+", f"{upper}+{lower}*")
+    words = [rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in cased]
+    rest = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    special = {"[BOS]": 899, "<|reserved_token_900|>": 900, "<|im_end|>": 901}
+    pattern = "|".join([r"\p{Han}+", *words, rest])
+    theirs = tiktoken.Encoding("k", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+    ours = read_tokenizer(tmp_path)
+    for text in [*SAMPLES, "a".join(special)]:
+        assert ours.encode(text) == theirs.encode(text, allowed_special="all"), text
+
+
+def test_tiktoken(pairs, tmp_path):
+    ranks = write_ranks(pairs, tmp_path / "qwen.tiktoken")
     special = {"<|endoftext|>": 899, "<|im_end|>": 901, "<|extra_204|>": 1106}
     theirs = tiktoken.Encoding(
         "tiny", pat_str=PRETOKENIZE_REGEX, mergeable_ranks=ranks, special_tokens=special

@@ -17,7 +17,14 @@ from tests.helpers import vocabularies
 from tests.helpers.common import TEXT, edited_copy
 from tests.helpers.vocabularies import SIZE, write_files
 
-TEXTS = [TEXT, " a space first", "a  1\n\n2.", "one</s>two <s> three", "cafe\u0301 <|im_end|>\nx"]
+TEXTS = [
+    TEXT,
+    "कि a\u0331b",
+    " a space first",
+    "a  1\n\n2.",
+    "one</s>two <s> three",
+    "cafe\u0301 <|im_end|>\nx",
+]
 MARKERS = {
     str(SIZE): {"content": "<|im_start|>", "special": True, "normalized": False},
     str(SIZE + 1): {"content": "<|im_end|>", "special": True, "normalized": False},
@@ -33,6 +40,16 @@ MESSAGES = [
     {"role": "system", "content": "Be brief"},
     {"role": "user", "content": TEXT},
     {"role": "assistant", "content": None, "reasoning": "hm", "tool_calls": [{"z": "é<", "a": 1}]},
+]
+NEWER_FAMILIES = [  # with a class that their publishers name
+    ("byte fallback", "GemmaTokenizer", "gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text"),
+    ("byte fallback", "LlamaTokenizer", "phi3"),
+    ("byte level", "GPT2Tokenizer", "phi3 olmo2 olmo3 granite"),
+    ("byte level", "GPTNeoXTokenizer", "gpt_neox"),
+    ("byte level", "PreTrainedTokenizerFast", "smollm3 glm4_moe gpt_oss"),
+    ("byte level", "LlamaTokenizerFast", "mistral3 ministral3 deepseek_v2 deepseek_v3"),
+    ("byte level", "Qwen2Tokenizer", "qwen2_moe qwen3_next qwen3_5 qwen3_5_text"),
+    ("byte level", "Qwen2Tokenizer", "qwen3_5_moe qwen3_5_moe_text"),
 ]
 TOOLS = [{"type": "function", "function": {"name": "météo", "parameters": {"b": 1, "a": [2]}}}]
 
@@ -71,6 +88,12 @@ def their_chat(theirs, messages, **options):
         ("byte level", "qwen2", {"tokenizer_class": "LlamaTokenizerFast"}),
         ("byte level", "qwen3", {"eos_token": "<|im_end|>"}),
         ("byte level", "bloom", {"tokenizer_class": "BloomTokenizerFast"}),
+        *(
+            (form, family, settings)
+            for form, named, families in NEWER_FAMILIES
+            for family in families.split()
+            for settings in ({}, {"tokenizer_class": named})
+        ),
     ],
 )
 def test_text_and_special_tokens(form, family, settings, tmp_path):
@@ -196,3 +219,12 @@ def test_a_sentencepiece_gguf(tmp_path):
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(text), text
     assert ours.encode_chat(MESSAGES[:2], reply=True) == their_chat(theirs, MESSAGES[:2])
+
+
+def test_gemma_4s_gguf_has_merges_in_place_of_scores(tmp_path):
+    theirs = both(write_files(tmp_path, "byte fallback", "gemma", add_bos_token=True))[1]
+    merges = json.loads(vocabularies.byte_fallback().to_str())["model"]["merges"]
+    metadata = vocabularies.gguf_metadata(model="gemma4", merges=[" ".join(m) for m in merges])
+    ours = gguf_tokenizer.read_tokenizer(metadata | {"tokenizer.ggml.add_bos_token": False})
+    for text in TEXTS:
+        assert ours.encode(text) == [1, *theirs.encode(text, add_special_tokens=False)], text
