@@ -13,6 +13,7 @@ from sharktank_like.checkpoints.hf.folder import (
     read_generation,
     translate,
 )
+from sharktank_like.checkpoints.quantized import quantization_in
 from sharktank_like.checkpoints.sources import Source, load, name_of
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families.translation import Translation, pattern_of
@@ -35,7 +36,7 @@ def load_shapes(source: Source, scheme: str | None) -> Dataset:
     if isinstance(source, Dataset) or (path := _find_config(source)) is None:
         return load(source)
     config = read_config(path)
-    if "quantization_config" in config or "compression_config" in config:
+    if quantization_in(config) is not None:
         if scheme in (None, "none"):
             raise InputError(
                 f"{path} describes quantized weights, but only the tensors tell which; "

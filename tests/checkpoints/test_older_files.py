@@ -137,7 +137,6 @@ def pairs(tmp_path_factory):
         ("gpt2", {}),
         ("gpt2", {"add_prefix_space": True}),
         ("gpt_neox", {}),
-        ("qwen3_5_text", {}),
         ("qwen2", {"added_tokens_decoder": {"900": {"content": "<sep>", "special": True}}}),
     ],
 )

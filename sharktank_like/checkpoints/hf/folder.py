@@ -7,7 +7,7 @@ from typing import Any
 
 from sharktank_like.checkpoints.hf.adapters import notice_adapter, refuse_lora_tensors
 from sharktank_like.checkpoints.hf.safetensors_files import read_safetensors
-from sharktank_like.checkpoints.quantized import assemble
+from sharktank_like.checkpoints.quantized import CONFIG_KEYS, assemble
 from sharktank_like.checkpoints.renaming import rename
 from sharktank_like.checkpoints.tokenizers.tokenizer_files import read_tokenizer
 from sharktank_like.checkpoints.torch.files import read_torch_folder
@@ -28,13 +28,16 @@ from sharktank_like.types.dataset import Dataset
 
 # These describe one folder's files, not the model.
 _FOLDER_KEYS = ("transformers_version", "transformers_weights", "written_by", "auto_map")
-_STORAGE_KEYS = ("quantization_config", "compression_config", "dtype", "torch_dtype")
+_STORAGE_KEYS = (*CONFIG_KEYS, "dtype", "torch_dtype")
 
 
 def lasting_options(config: Mapping[str, Any]) -> Options:
     """What a dataset keeps of a config. Keys such as `_name_or_path` are transformers' own."""
     dropped = (*_FOLDER_KEYS, *_STORAGE_KEYS)
-    return {key: config[key] for key in sorted(config) if key not in dropped and key[:1] != "_"}
+    kept = {key: config[key] for key in sorted(config) if key not in dropped and key[:1] != "_"}
+    if isinstance(text := kept.get("text_config"), dict):
+        kept["text_config"] = {key: text[key] for key in text if key not in CONFIG_KEYS}
+    return kept
 
 
 def read_config(path: Path) -> Settings:

@@ -20,6 +20,7 @@ _METHODS: dict[str, Callable[[Settings], Reader]] = {
     "mxfp4": fp4.gpt_oss,
     "quark": fp8.quark,
 }
+CONFIG_KEYS = ("quantization_config", "compression_config")
 SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
@@ -38,13 +39,17 @@ def assemble(folder: Path, tensors: Mapping[str, InferenceTensor]) -> dict[str, 
     return leaves
 
 
+def quantization_in(config: Settings) -> Settings | None:
+    """A multimodal checkpoint may have it in the config of its language model."""
+    owners = config, config.section("text_config")
+    return next((c.section(key) for c in owners for key in CONFIG_KEYS if key in c), None)
+
+
 def find_reader(folder: Path) -> Reader | None:
     """Refuses a method or an option that we cannot read, from the config alone."""
     config = Settings(read_json(folder / "config.json"), str(folder / "config.json"))
-    for key in ("quantization_config", "compression_config"):
-        if key in config:
-            section = config.section(key)
-            return section.choice("quant_method", _METHODS)(section)
+    if (section := quantization_in(config)) is not None:
+        return section.choice("quant_method", _METHODS)(section)
     for name, method in SIDE_FILES.items():
         if (folder / name).exists():
             side = Settings(read_json(folder / name), str(folder / name))
