@@ -118,7 +118,7 @@ def describe_rotary(decoder: Decoder) -> Options:
     """The inverse of `read_rotary`, for a dataset that has only what the scaling came to.
 
     YaRN rounds its blend to whole channels, so the original length cannot be solved for. The usual
-    lengths are tried instead.
+    lengths are tried instead, after a temperature's period, which a config gives as that length.
     """
     attention = next((b for b in decoder.blocks if b.attention.rotary), decoder.blocks[0]).attention
     rotary = attention.rotary
@@ -130,7 +130,8 @@ def describe_rotary(decoder: Decoder) -> Options:
     llama3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     yarn = {"rope_type": "yarn", "attention_factor": rotary.magnitude}
     scalings: list[Options] = [{"rope_type": "linear"}]
-    for length in (*_USUAL_LENGTHS, max(1, round(decoder.context_length / max(factor, 1)))):
+    known = [attention.temperature.period] if attention.temperature else []
+    for length in (*known, *_USUAL_LENGTHS, max(1, round(decoder.context_length / max(factor, 1)))):
         scalings += [llama3 | {_ORIGINAL_LENGTH: length}, yarn | {_ORIGINAL_LENGTH: length}]
     for scaling in scalings:
         options = {"rope_theta": rotary.base, "rope_scaling": scaling | {"factor": factor}}

@@ -18,6 +18,7 @@ from tests.helpers.common import (
     error,
     random_tokens,
     reference_logits,
+    slow_but,
     with_leaves,
     write_llama,
 )
@@ -125,6 +126,39 @@ def test_transformers_runs_each_family(name, tmp_path):
     ] * 2
 
 
+NEWER_FAMILIES = {  # with the type that is written where the source's config is not
+    "gemma": "gemma",
+    "gemma2, no caps, the second slides": "gemma2",
+    "gemma3": "gemma3_text",
+    "phi3": "mistral",
+    "phi3, longrope on a part, tied": "phi3",
+    "olmo2": "olmo2",
+    "olmo3": "olmo3",
+    "granite": "granite",
+    "smollm3, a window, biases": "smollm3",
+    "gpt_neox": "gpt_neox",
+    "gpt_neox, sequential, scaled, tied": "gpt_neox",
+    "mistral3": "ministral3",
+    "qwen2_moe": "qwen2_moe",
+    "glm4_moe": "glm4_moe",
+}
+
+
+@pytest.mark.parametrize(
+    "name", slow_but(["gemma3", "gpt_neox", "mistral3", "glm4_moe"], NEWER_FAMILIES)
+)
+def test_transformers_runs_each_newer_family(name, tmp_path):
+    dataset = stl.quantize(families.write(name, tmp_path / "hf"), "fp8-weight")
+    check_written(dataset, tmp_path / "kept")
+    check_written(without_source_config(dataset), tmp_path / "stated")
+    assert written_config(tmp_path / "stated")["model_type"] == NEWER_FAMILIES[name]
+
+
+def test_a_head_that_transformers_renames_may_be_quantized(tmp_path):
+    source = families.write("gpt_neox", tmp_path / "hf")
+    check_written(stl.quantize(source, "fp8-weight", quantize_head=True), tmp_path / "out")
+
+
 def test_unusual_rope_settings_need_the_sources_config(tmp_path):
     source = families.write("qwen2, yarn's options", tmp_path / "hf")
     stl.quantize(source, "fp8-weight").save(tmp_path / "saved.irpa")
@@ -193,6 +227,11 @@ def test_what_the_format_cannot_hold_is_named(small, name, leaf, message, tmp_pa
     [
         ("gpt2", "fp8", "cannot hold this architecture"),
         ("bloom, slow but exact", "fp8", "cannot hold this architecture"),
+        ("gemma4", "fp8", "cannot hold this architecture"),
+        ("gpt_oss", "fp8", "cannot hold this architecture"),
+        ("deepseek_v3", "fp8", "cannot hold this architecture"),
+        ("qwen3_next", "fp8", "cannot hold this architecture"),
+        ("phi3", "fp8-tensor", "are one module"),
         ("bloom", "fp8-tensor", "Q, K and V are one module"),
         ("mistral", "none", "no weight of this model is quantized"),
     ],

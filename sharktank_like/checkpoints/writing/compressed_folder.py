@@ -103,18 +103,22 @@ def _compress_all(
     modules: dict[str, StoredModule], model: Model, translation: Translation
 ) -> Options:
     """Returns the `quantization_config`."""
-    table, head = (translation.modules_of(node)[0].name for node in ("token_embd", "output"))
-    targets, skipped = defaultdict(list), [] if "output.weight" in model.theta else [head]
+    table = translation.modules_of("token_embd")[0].name
+    heads = [form.name for form in translation.modules_of("output")]
+    targets = defaultdict[str, list[str]](list)
+    skipped = [] if "output.weight" in model.theta else [*heads]
 
     def compress_one(module: StoredModule) -> None:
         weight = module.leaves.get("weight")
         is_matrix = isinstance(weight, PrimitiveTensor) and len(weight.shape) == 2
         if module.name == table and not is_matrix:
             module.refuse("is a quantized embedding table")
+        # transformers may rename the head as it loads it, and then looks for its new name.
+        names = heads if module.name in heads else [module.name]
         if group := compress(module):
-            targets[json.dumps(group)].append(module.name)
+            targets[json.dumps(group)] += names
         elif is_matrix and module.name != table:
-            skipped.append(module.name)
+            skipped.extend(names)
 
     visit(modules.values(), compress_one, _HEADING)
     if not targets:
