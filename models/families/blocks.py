@@ -16,6 +16,8 @@ _SLIDING = {**FULL_ATTENTION, "sliding_attention": True}
 
 def repeated(block: Block, config: Settings, width: int, length: int, *depth_keys: str) -> Decoder:
     """A decoder whose blocks are all alike. `depth_keys` are the spellings of their number."""
+    if config.get("per_layer_config"):
+        config.refuse("per_layer_config", "this family's layers take no options of their own")
     depth = config.size(config.spelling(*depth_keys or ["num_hidden_layers"]), most=MOST_BLOCKS)
     return Decoder(config.size("vocab_size"), width, length, (block,) * depth, block.norm)
 

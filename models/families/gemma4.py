@@ -64,8 +64,11 @@ def translate(config: Settings) -> Translation:
     config = config.with_defaults(**_DEFAULTS).with_usual_sizes(**_SIZES)
     if config.get("use_bidirectional_attention") not in (None, "vision"):
         config.refuse("use_bidirectional_attention", "text is only read from left to right")
-    length = config.size("max_position_embeddings")
-    decoder = llama.read_decoder_with(config, Rotary(), length, gemma.read_feed_forward(config))
+    length, common = (
+        config.size("max_position_embeddings"),
+        config.with_options(per_layer_config={}),
+    )
+    decoder = llama.read_decoder_with(common, Rotary(), length, gemma.read_feed_forward(config))
     decoder = _read_heads(_read_windows(decoder, config), config)
     decoder = _with_shared_keys(decoder, config, "num_kv_shared_layers")
     decoder = blocks.with_blocks(decoder, lambda _, block: _read_feed_forward(block, config))

@@ -32,6 +32,7 @@ _BIASED_NAMES = {
 def translate(config: Settings) -> Translation:
     config = config.with_usual_sizes(**_SIZES)
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    config.expect(head_dim=width // heads)  # transformers would size only its rotary by another
     # Here the older spellings have other names, and the usual ones mean nothing.
     base, share = config.number("rotary_emb_base", 10000), config.number("rotary_pct", 0.25)
     if "rotary_emb_base" in config:

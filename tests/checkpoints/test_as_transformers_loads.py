@@ -1,6 +1,7 @@
 """Unusual configs and tensors that transformers loads, and adapters."""
 
 import json
+import re
 
 import pytest
 import safetensors.torch
@@ -84,6 +85,87 @@ def test_every_option_has_the_default_of_transformers(family, caplog):
     assert not caplog.text
     assert translate(Settings({"model_type": family, **needed}, "config.json")).decoder == expected
     assert "lacks vocab_size; taking the default" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "option", "value"),
+    [
+        ("gemma", "use_bidirectional_attention", True),
+        ("gemma2", "hidden_activation", "mish"),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma3_text", "rope_parameters.chunked_attention", {}),
+        ("gemma4_text", "use_bidirectional_attention", "all"),
+        ("gemma4_text", "per_layer_config.1.sliding_window", 5),
+        ("phi3", "rope_parameters.rope_type", "linear"),
+        ("olmo2", "per_layer_config", {"1": {"rms_norm_eps": 0.5}}),
+        ("olmo3", "layer_types", ["chunked_attention"] * 32),
+        ("granite", "rope_parameters.rope_type", "longrope"),
+        ("smollm3", "is_causal", False),
+        ("gpt_neox", "head_dim", 8),
+        ("mistral3", "text_config.model_type", "mistral4"),
+        ("qwen2_moe", "hidden_act", "relu2"),
+        ("glm4_moe", "scoring_func", "softmax"),
+        ("gpt_oss", "layer_types", ["linear_attention"] * 36),
+        ("deepseek_v2", "norm_topk_prob", True),
+        ("deepseek_v3", "moe_layer_freq", 2),
+        ("kimi_k2", "topk_method", "greedy"),
+        ("qwen3_next", "attn_output_gate", False),
+        ("qwen3_5", "text_config.output_gate_type", "sigmoid"),
+        ("qwen3_5_moe", "text_config.is_causal", False),
+    ],
+)
+def test_an_option_that_we_lack_is_refused_by_name(family, option, value):
+    config = value
+    for key in reversed(option.split(".")):
+        config = {key: config}
+    with pytest.raises(stl.InputError, match=f": {re.escape(option)} = .* is not supported"):
+        translate(Settings({"model_type": family, "head_dim": 64, **config}, "config.json"))
+
+
+def other_values(key, value):
+    if isinstance(value, bool):
+        return [not value, None]
+    if isinstance(value, int | float) and not key.endswith(("_size", "_dim", "_heads", "_rank")):
+        return [value + 1]
+    return [True, 2] if value is None else []
+
+
+FOREIGN_OPTIONS = [
+    {"sliding_window": 5},
+    {"layer_types": FIRST_SLIDES["layer_types"]},
+    {"attention_chunk_size": 7},
+    {"partial_rotary_factor": 0.5},
+    {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+    {"attn_logit_softcapping": 1.0},
+    {"final_logit_softcapping": 2.0},
+    {"hidden_act": "relu"},
+    {"head_dim": 8},
+]
+_NAMES = [name for name in families.VARIANTS if "," not in name and name not in families.MULTIMODAL]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", _NAMES[_NAMES.index("gemma") :])
+@torch.no_grad()
+def test_a_changed_option_is_followed_or_refused(family, tmp_path):
+    path, followed = families.write(family, tmp_path) / "config.json", 0
+    config = json.loads(path.read_text())
+    changes = [{key: other} for key in config for other in other_values(key, config[key])]
+    for change in (*changes, *FOREIGN_OPTIONS):
+        path.write_text(json.dumps(config | change))
+        try:
+            got = stl.LLM(tmp_path).logits(TOKENS)
+        except stl.InputError:
+            continue
+        try:
+            kind = transformers.AutoModelForCausalLM
+            model = kind.from_pretrained(tmp_path, attn_implementation="eager")
+            expected = model(torch.tensor([TOKENS])).logits[0]
+        except Exception:  # it refuses configs in many ways
+            continue
+        assert error(got, expected) < 1e-4, change
+        followed += 1
+    assert followed >= 10
 
 
 def test_the_config_may_name_the_weights(written, tmp_path):
