@@ -207,42 +207,45 @@ def test_stacked_experts_keep_their_codes_and_share_the_widest_input_scale(tmp_p
 
 
 @pytest.fixture
-def phi3(tmp_path, monkeypatch):
+def ernie(tmp_path, monkeypatch):
     """The folder that the example of a new family writes."""
+    assert "ernie4_5" not in FAMILIES
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(FAMILIES, "phi3", None)  # so that the example's entry is taken out again
+    monkeypatch.setitem(FAMILIES, "ernie4_5", None)  # so that the example's is taken out again
     exec("\n".join(examples(ROOT / "docs/families.md")), {})
-    return tmp_path / "tiny-phi3"
+    return tmp_path / "tiny-ernie"
 
 
-def test_a_plain_function_is_a_family(phi3):
-    expected = stl.load(phi3).fingerprint()
-    FAMILIES["phi3"] = FAMILIES["phi3"].translate
-    assert stl.load(phi3).fingerprint() == expected
+def test_a_plain_function_is_a_family(ernie):
+    expected = stl.load(ernie).fingerprint()
+    FAMILIES["ernie4_5"] = FAMILIES["ernie4_5"].translate
+    assert stl.load(ernie).fingerprint() == expected
 
 
-def test_a_new_family_is_written_back(phi3):
-    dataset = stl.quantize(phi3, "fp8-weight")
+def test_a_new_family_is_written_back(ernie):
+    dataset = stl.quantize(ernie, "fp8-weight")
     write_compressed_tensors(dataset, "out")
-    assert json.loads((phi3.parent / "out/config.json").read_text())["model_type"] == "phi3"
+    assert json.loads((ernie.parent / "out/config.json").read_text())["model_type"] == "ernie4_5"
     assert error(reference_logits("out", TOKENS), stl.LLM(dataset).logits(TOKENS)) < 1e-4
 
 
-def test_a_new_family_is_read_from_gguf(phi3):
+def test_a_new_family_is_read_from_gguf(ernie):
     options = {
-        "context_length": 4096,
+        "context_length": 131072,
         "embedding_length": 64,
         "feed_forward_length": 96,
         "block_count": 2,
         "attention.head_count": 4,
-        "attention.sliding_window": 5,
+        "attention.head_count_kv": 2,
         "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": 5e5,
     }
-    metadata = {"general.architecture": "phi3"} | {f"phi3.{k}": v for k, v in options.items()}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.PHI3, 2)
+    metadata = {f"ernie4_5.{key}": value for key, value in options.items()}
+    metadata["general.architecture"] = "ernie4_5"
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.ERNIE4_5, 2)
     tensors = {
         names.get_name(name, [".weight"]): stl.PrimitiveTensor(tensor)
-        for name, tensor in safetensors.torch.load_file(phi3 / "model.safetensors").items()
+        for name, tensor in safetensors.torch.load_file(ernie / "model.safetensors").items()
     }
-    got = stl.LLM(read_model(metadata, tensors, phi3)).logits(TOKENS)
-    assert got.equal(stl.LLM(phi3).logits(TOKENS))
+    got = stl.LLM(read_model(metadata, tensors, ernie)).logits(TOKENS)
+    assert got.equal(stl.LLM(ernie).logits(TOKENS))
