@@ -1,7 +1,8 @@
 """A module in the making: its functions, its entries and the parameters that they load."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,18 +15,20 @@ from sharktank_like.bundle.manifest import (
     Signature,
     TapPiece,
 )
+from sharktank_like.export.arenas import Arenas
 from sharktank_like.export.entries import EntryPoint
 from sharktank_like.export.functions import Body, Function, Inputs, Outputs, structure_of, types_of
 from sharktank_like.export.outlining import OutlinedBlock
 from sharktank_like.ops.emit.mlir import quoted
 from sharktank_like.ops.emit.specialization import KernelSources
-from sharktank_like.ops.emit.tracing import Buffer, Library, Recipe, Symbol
+from sharktank_like.ops.emit.tracing import Buffer, Library, Recipe, Symbol, Trace
 from sharktank_like.ops.kernels import cpu, gpu  # noqa: F401 (registers the kernels)
 from sharktank_like.ops.kernels.triton.chips import CHIPS
 from sharktank_like.ops.registry import Kernel, Target
 from sharktank_like.support import irpa
 from sharktank_like.support.outputs import replacing
 from sharktank_like.support.reporting import notice
+from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.theta import Theta
 
@@ -51,6 +54,7 @@ class ModuleBuilder:
         self._structures: dict[str, Hashable] = {}
         self._functions: dict[str, dict[Hashable, Function]] = defaultdict(dict)
         self._outlined: dict[tuple[Function, bool], OutlinedBlock] = {}
+        self._arenas: dict[Hashable, list[Arenas]] = {}
         self._planes: list[dict[str, Plane]] = [{} for _ in thetas]
         self._texts: dict[str, str] = {}
 
@@ -80,18 +84,26 @@ class ModuleBuilder:
         identity = (name, key, self._structures.get(node), *map(types_of, inputs))
         if identity not in functions:
             roots = [Theta(theta.tree) for theta in thetas] if node else thetas
-            name, with_taps = f"{kind}{name}_{len(functions)}", entry.is_probe or not fuses
-            function = Function(name, self.library, body, roots, inputs, with_taps=with_taps)
-            functions[identity], self._texts[name] = function, function.text
+            label, with_taps = f"{kind}{name}_{len(functions)}", entry.is_probe or not fuses
+            function = Function(label, self.library, body, roots, inputs, with_taps=with_taps)
+            functions[identity], self._texts[label] = function, function.text
         function = functions[identity]
         self.callers[function].add(entry.name)
 
         prefix = node + "." if node else ""
+        callee: Function | OutlinedBlock = function
+        arenas = [Arenas({}) for _ in inputs]
+        if outlined:
+            # All entries share the arenas of the first, so that no weight is stored twice.
+            kind_of_block = name, key, self._structures[node]
+            if kind_of_block not in self._arenas:
+                self._arenas[kind_of_block] = [Arenas(own.parameters) for own in function.traces]
+            arenas = self._arenas[kind_of_block]
+            callee = self._outline(function, inputs, arenas, entry.is_probe)
         parameters = [
-            [self._load(entry, trace.device, recipe, theta, prefix) for recipe in trace.parameters]
-            for trace, theta in zip(function.traces, thetas, strict=True)
+            self._load_weights(entry, trace, own, theta, prefix)
+            for trace, own, theta in zip(function.traces, arenas, thetas, strict=True)
         ]
-        callee = self._outline(function, inputs, entry.is_probe) if outlined else function
         return [
             Outputs(outputs.results, {prefix + name: tap for name, tap in outputs.taps.items()})
             for outputs in callee.call(entry, inputs, parameters)
@@ -158,22 +170,38 @@ class ModuleBuilder:
         entries = [plane.to_entry(name) for name, plane in self._planes[rank].items()]
         irpa.write(path, [*entries, *others], f"Writing {path.name}")
 
-    def _outline(self, block: Function, like: Sequence[Inputs], with_taps: bool) -> OutlinedBlock:
+    def _outline(
+        self, block: Function, like: Sequence[Inputs], arenas: Sequence[Arenas], with_taps: bool
+    ) -> OutlinedBlock:
         if (block, with_taps) not in self._outlined:
-            new = OutlinedBlock(block, self.library, like, with_taps=with_taps)
+            new = OutlinedBlock(block, self.library, like, arenas, with_taps=with_taps)
             self._outlined[block, with_taps], self._texts[new.name] = new, new.text
         return self._outlined[block, with_taps]
 
     def _global(self, rank: int, name: str) -> str:
         return quoted(f"rank{rank}.{name}" if self.library.device_count > 1 else name)
 
-    def _load(
-        self, entry: EntryPoint, rank: int, recipe: Recipe, theta: Theta, prefix: str
-    ) -> Symbol:
-        name, planes = f"{prefix}{'+'.join(recipe.leaf_names)}:{recipe.form}", self._planes[rank]
-        if name not in planes:
+    def _load_weights(
+        self, entry: EntryPoint, trace: Trace, arenas: Arenas, theta: Theta, prefix: str
+    ) -> list[Symbol]:
+        def pack(recipe: Recipe) -> Plane:
             leaves = (self.library.constants.get(n) or theta.tensor(n) for n in recipe.leaf_names)
-            planes[name] = recipe.pack(*leaves)
+            return recipe.pack(*leaves)
+
+        makers = {
+            f"arena:{dtype_name(dtype)}": functools.partial(arenas.plane, dtype, pack)
+            for dtype in arenas.sizes
+        }
+        for recipe in trace.parameters:
+            if recipe not in arenas.places:
+                name = f"{'+'.join(recipe.leaf_names)}:{recipe.form}"
+                makers[name] = functools.partial(pack, recipe)
+        return [self._load(entry, trace.device, prefix + n, make) for n, make in makers.items()]
+
+    def _load(self, entry: EntryPoint, rank: int, name: str, make: Callable[[], Plane]) -> Symbol:
+        planes = self._planes[rank]
+        if name not in planes:
+            planes[name] = make()
         symbol = entry.new(planes[name].shape, planes[name].dtype)
         source = f"@{self._global(rank, name)} : {symbol.buffer.type}"
         entry.lines.append(f"{symbol.buffer.name} = util.global.load {source}")

@@ -12,6 +12,7 @@ IREE 3.14 compiles such a call across devices only with three precautions:
 from collections.abc import Sequence
 from typing import cast
 
+from sharktank_like.export.arenas import Arenas
 from sharktank_like.export.entries import EntryPoint
 from sharktank_like.export.functions import (
     Function,
@@ -23,7 +24,7 @@ from sharktank_like.export.functions import (
 )
 from sharktank_like.export.views import FENCE, VIEW, FencedTrace
 from sharktank_like.ops.emit.mlir import Value
-from sharktank_like.ops.emit.tracing import Buffer, Library, Symbol
+from sharktank_like.ops.emit.tracing import Buffer, Library, Symbol, Trace
 
 _AS_VIEWS = ("x", "cache")
 
@@ -32,8 +33,15 @@ class OutlinedBlock:
     """Wraps a block's function. Whatever is a sequence here has one item per rank."""
 
     def __init__(
-        self, block: Function, library: Library, like: Sequence[Inputs], *, with_taps: bool
+        self,
+        block: Function,
+        library: Library,
+        like: Sequence[Inputs],
+        arenas: Sequence[Arenas],
+        *,
+        with_taps: bool,
     ) -> None:
+        """Of a rank's weights, it takes the arenas, and then those that are in none."""
         self.name = f"{block.name}_{'probed' if with_taps else 'outlined'}"
         trace = FencedTrace(library)
         arguments = {"%dummy": "index", "%wait": FENCE, "%signal": FENCE}
@@ -47,9 +55,9 @@ class OutlinedBlock:
                 else:
                     own[key] = mirror(trace, given)
                     arguments[storage_of(own[key]).name] = storage_of(given).type
-            weights = block.traces[rank].parameters.values()
-            parameters.append([trace.new(weight.shape, weight.dtype) for weight in weights])
-            arguments |= {weight.buffer.name: weight.buffer.type for weight in parameters[-1]}
+            declared, weights = _weight_arguments(trace, block.traces[rank], arenas[rank])
+            arguments |= {weight.buffer.name: weight.buffer.type for weight in declared}
+            parameters.append(weights)
 
         self._outputs = [
             Outputs(outputs.results, outputs.taps if with_taps else {})
@@ -58,11 +66,11 @@ class OutlinedBlock:
         devices = {b: rank for rank, outputs in enumerate(self._outputs) for b in outputs.buffers}
         trace.signal_when_ready(devices, "%signal")
         views = [trace.export_view(buffer, device) for buffer, device in devices.items()]
-        declared = ", ".join(f"{name}: {kind}" for name, kind in arguments.items())
+        header = ", ".join(f"{name}: {kind}" for name, kind in arguments.items())
         self._argument_types = ", ".join(arguments.values())
         self._view_types = ", ".join([VIEW] * len(views))
         self.text = format_function(
-            f"util.func private @{self.name}({declared}) -> (%dummy, {self._view_types}) "
+            f"util.func private @{self.name}({header}) -> (%dummy, {self._view_types}) "
             "attributes {inlining_policy = #util.inline.never}",
             [*trace.lines, f"util.return %dummy, {', '.join(views)} : index, {self._view_types}"],
         )
@@ -93,6 +101,21 @@ class OutlinedBlock:
             (x,) = own.results
             entry.import_view(x.buffer, returned[x.buffer], rank, signal)
         return outputs
+
+
+def _weight_arguments(
+    trace: Trace, block: Trace, arenas: Arenas
+) -> tuple[list[Symbol], list[Symbol]]:
+    """The new arguments, and the block's parameters in their terms."""
+    flat = {dtype: trace.new((size,), dtype) for dtype, size in arenas.sizes.items()}
+    arguments, weights = list(flat.values()), []
+    for recipe, like in block.parameters.items():
+        if recipe in arenas.places:
+            weights.append(arenas.take(trace, flat[like.dtype], recipe, like))
+        else:
+            weights.append(trace.new(like.shape, like.dtype))
+            arguments.append(weights[-1])
+    return arguments, weights
 
 
 def _view_argument(trace: FencedTrace, key: str, rank: int, like: Symbol) -> Symbol:

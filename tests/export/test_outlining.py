@@ -1,5 +1,6 @@
 """What large sharded modules do, tried on tiny ones: one compiled block serves every layer."""
 
+import math
 import re
 
 import pytest
@@ -50,6 +51,19 @@ def test_only_partial_sums_are_copied(llama, tmp_path):
     copied_bytes = re.findall(r"stream.async.(?:transfer|clone|slice) .*\{%(\w+)\}$", block, re.M)
     assert set(copied_bytes) == {f"c{72 * 4}"}
     assert block.count("stream.async.transfer") == 4
+
+
+def test_a_large_module_has_few_globals_and_each_weight_once(llama, tmp_path, monkeypatch):
+    def parameters(name):
+        bundle = exported(llama, tmp_path / name, tensor_parallelism_size=2)
+        types = bundle.manifest.devices[0].parameters
+        return {name: math.prod(t.shape) for name, t in types.items() if name.startswith("blk.0")}
+
+    loose = parameters("inlined")
+    monkeypatch.setattr(paged_llm, "MOST_INLINED_BLOCKS", 0)
+    joined = parameters("outlined")
+    assert set(joined) == {"blk.0.arena:float16", "blk.0.arena:float32"}
+    assert 0 <= sum(joined.values()) - sum(loose.values()) < 128 * len(loose)
 
 
 @pytest.mark.slow
