@@ -73,6 +73,14 @@ def test_gemma_trained_for_q4_0_gives_the_logits_of_its_rounded_weights(name, tm
     assert error(stl.LLM(tmp_path / "model.gguf").logits(TOKENS), expected) < 1e-4
 
 
+@pytest.mark.parametrize(("name", "depth"), [("gemma2", 46), ("gemma3_text", 62)])
+def test_gemma_27b_scales_its_scores_by_width_over_heads(name, depth, tmp_path):
+    sizes = {"num_hidden_layers": depth, "query_pre_attn_scalar": 12, "layer_types": None}
+    write_layout(name, tmp_path, **sizes)
+    ours, theirs = (Model.of(stl.load(s)).decoder for s in (tmp_path / "model.gguf", tmp_path))
+    assert ours.blocks[-1].attention.scale == theirs.blocks[-1].attention.scale == 12**-0.5
+
+
 def test_gemma_4_in_nvfp4_has_the_experts_factors_in_its_global_scales(tmp_path):
     metadata, tensors = stored("gemma4_text, experts, keys as values", tmp_path)
     expected = logits(metadata, tensors)

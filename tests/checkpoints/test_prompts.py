@@ -221,10 +221,32 @@ def test_a_sentencepiece_gguf(tmp_path):
     assert ours.encode_chat(MESSAGES[:2], reply=True) == their_chat(theirs, MESSAGES[:2])
 
 
-def test_gemma_4s_gguf_has_merges_in_place_of_scores(tmp_path):
+@pytest.mark.parametrize(
+    "fields",
+    [{"add_space_prefix": False}, {"model": "gemma4", "add_bos_token": False}],
+    ids=["by scores", "by merges, in Gemma 4"],
+)
+def test_gemmas_gguf_begins_with_its_token_and_no_space(fields, tmp_path):
     theirs = both(write_files(tmp_path, "byte fallback", "gemma", add_bos_token=True))[1]
     merges = json.loads(vocabularies.byte_fallback().to_str())["model"]["merges"]
-    metadata = vocabularies.gguf_metadata(model="gemma4", merges=[" ".join(m) for m in merges])
-    ours = gguf_tokenizer.read_tokenizer(metadata | {"tokenizer.ggml.add_bos_token": False})
+    metadata = vocabularies.gguf_metadata(merges=[" ".join(m) for m in merges], **fields)
+    ours = gguf_tokenizer.read_tokenizer(metadata)
     for text in TEXTS:
         assert ours.encode(text) == [1, *theirs.encode(text, add_special_tokens=False)], text
+
+
+def test_the_end_of_a_message_of_gpt_oss_does_not_end_its_reply():
+    def ends(*texts):
+        metadata = vocabularies.gguf_metadata(*((t, gguf.TokenType.CONTROL) for t in texts))
+        return gguf_tokenizer.read_end_tokens(metadata)
+
+    assert ends("<|end|>") == (2, SIZE)
+    assert ends("<|end|>", "<|return|>", "<|call|>") == (2, SIZE + 1, SIZE + 2)
+
+
+def test_the_tokens_of_phi_3_swallow_the_spaces_after_them():
+    metadata = vocabularies.gguf_metadata(("<|user|>", gguf.TokenType.CONTROL))
+    phi, other = (
+        gguf_tokenizer.read_tokenizer(metadata | {"general.name": n}) for n in ("Phi3", "a")
+    )
+    assert phi.encode("<|user|>\n a") == other.encode("<|user|>a") != other.encode("<|user|>\n a")
