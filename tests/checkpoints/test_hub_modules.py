@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import sharktank_like as stl
 from sharktank_like.checkpoints.hf.modules import is_torch_module, load_hub_module
+from sharktank_like.models.families import FAMILIES
 from tests.helpers.common import edited_copy, slow_but
 from tests.helpers.hub_models import MODELS, write
 
@@ -40,8 +41,9 @@ def resized(loaded, batch, longest):
 @pytest.mark.parametrize(
     "case", slow_but(["bert", "whisper encoder"], [*MODELS, "whisper encoder", "t5 encoder"])
 )
-def test_a_model_exports_for_any_batch_and_length(case, tmp_path):
+def test_a_model_exports_for_any_batch_and_length(case, tmp_path, monkeypatch):
     name, _, part = case.partition(" ")
+    monkeypatch.delitem(FAMILIES, name, raising=False)  # Gemma stands for a decoder that we lack
     original = write(name, tmp_path)
     assert is_torch_module(tmp_path)
     loaded = load_hub_module(tmp_path, part or None)
