@@ -7,6 +7,7 @@ import transformers
 import sharktank_like as stl
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.checkpoints.hf.modules import load_hub_module
+from sharktank_like.models.families import FAMILIES
 from tests.helpers.common import TEXT, slow_but
 from tests.helpers.hub_models import MODELS, write
 from tests.helpers.kernels import instructions_of
@@ -35,7 +36,8 @@ def resized(loaded, batch, length):
 
 
 @pytest.mark.parametrize("name", slow_but(["bert"], MODELS))
-def test_a_tiny_model(name, tmp_path, command):
+def test_a_tiny_model(name, tmp_path, command, monkeypatch):
+    monkeypatch.delitem(FAMILIES, name, raising=False)  # Gemma stands for decoders that we lack
     source, bundle = tmp_path / "source", tmp_path / "out"
     model = write(name, source)
     model.config.use_cache = False
