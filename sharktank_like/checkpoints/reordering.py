@@ -25,8 +25,8 @@ def take_rows(tensor: InferenceTensor, rows: torch.Tensor, axis: int) -> Inferen
     block, shape = list(layout.block), list(tensor.shape)
     block[axis - len(shape)], shape[axis] = height, len(rows)
     planes = {
-        "codes": _taken(tensor.planes["codes"], rows, axis),
-        "scale": _taken(tensor.planes["scale"], owners[::height], axis),
+        "codes": tensor.planes["codes"].take(axis, rows),
+        "scale": tensor.planes["scale"].take(axis, owners[::height]),
     }
     return PlanarQuantizedTensor(
         shape, replace(layout, block=tuple(block)), planes, name=tensor.name
@@ -53,8 +53,3 @@ def take_columns(tensor: InferenceTensor, order: torch.Tensor) -> InferenceTenso
 
         planes[key] = Plane(plane.shape, plane.dtype, load)
     return tensor.with_planes(tensor.shape, planes)
-
-
-def _taken(plane: Plane, numbers: torch.Tensor, axis: int) -> Plane:
-    shape = (*plane.shape[:axis], len(numbers), *plane.shape[axis + 1 :])
-    return plane.map(lambda data: data[(*[slice(None)] * axis, numbers)], shape)

@@ -77,6 +77,11 @@ class Plane:
         shape[axis] = len(span)
         return self.map(lambda data: data.narrow(axis, span.start, len(span)), tuple(shape))
 
+    def take(self, axis: int, numbers: torch.Tensor) -> "Plane":
+        shape = (*self.shape[:axis], len(numbers), *self.shape[axis + 1 :])
+        index: tuple[slice | torch.Tensor, ...] = (*[slice(None)] * axis, numbers)
+        return self.map(lambda data: data[index], shape)
+
     def cached(self) -> "Plane":
         """Keeps the values once they are computed: for small planes that are costly to make."""
         return replace(self, load=functools.cache(self.load))

@@ -109,10 +109,7 @@ class InferenceTensor(Leaf):
         """A tensor that is stored as this one is."""
 
     def _take_plane_rows(self, key: str, rows: torch.Tensor, axis: int) -> Plane:
-        plane = self.planes[key]
-        shape = (*plane.shape[:axis], len(rows), *plane.shape[axis + 1 :])
-        index: tuple[slice | torch.Tensor, ...] = (*[slice(None)] * axis, rows)
-        return plane.map(lambda data: data[index], shape)
+        return self.planes[key].take(axis, rows)
 
     def block_sizes(self, axis: int) -> set[int]:
         """How many elements along `axis` share a value. A cut had best not divide such a block."""

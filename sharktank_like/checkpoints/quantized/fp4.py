@@ -38,7 +38,8 @@ def take_mxfp4(module: StoredModule, key: str) -> PlanarQuantizedTensor:
 def take_nvfp4(module: StoredModule, key: str, global_scale: torch.Tensor) -> PlanarQuantizedTensor:
     shape, codes = _take_codes(module, key)
     scale = module.take("weight_scale", [NV_SCALE], scales.block_counts(shape, (1, NV_BLOCK)))
-    planes = {"codes": codes, "scale": scale, "global_scale": global_scale.reshape(1, 1)}
+    whole = Plane.of(global_scale.reshape(1, 1))
+    planes = {"codes": codes, "scale": Plane.of(scale), "global_scale": whole}
     return PlanarQuantizedTensor(shape, NVFP4Layout(), planes)
 
 
