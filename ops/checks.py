@@ -44,7 +44,7 @@ class Check:
         if not self.is_traced and isinstance(x, torch.Tensor):
             return list(x.shape)
         if isinstance(x, torch.Tensor) or (is_symbol(x) and not self.is_traced):
-            raise NoKernelError(f"ops.{self.op} cannot be exported with a plain torch tensor")
+            raise NoKernelError(f"ops.{self.op} cannot be exported: {name} is a plain torch tensor")
         cause = f"{name} should be a tensor, not {type(x).__name__}"
         self.require(self.is_traced and is_symbol(x), cause)
         sizes = [size if isinstance(size, int) else "?" for size in x.shape]
