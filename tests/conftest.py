@@ -31,6 +31,15 @@ def float_bundle(llama, tmp_path_factory):
     return compiled(llama, tmp_path_factory.mktemp("float"), kv_cache_dtype="float32", **sizes)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def one_batch_size():
+    """Each size takes its time to compile, so a test asks for those that it needs."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("CPU_BATCH_SIZES", "GPU_BATCH_SIZES"):
+            patch.setattr(f"sharktank_like.building.bundles.{name}", (1,))
+        yield
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

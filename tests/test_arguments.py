@@ -14,8 +14,8 @@ from benchmarks.write_gguf import write_gguf
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.models.layers import Attention, FeedForward
-from sharktank_like.runtime.llm import GenerateOptions
 from sharktank_like.runtime.sampling import Sampling
+from sharktank_like.runtime.settings import GenerateOptions
 from sharktank_like.support.reporting import logger
 from tests.helpers.common import FP8, reference_model, slow_but
 

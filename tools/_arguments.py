@@ -91,7 +91,7 @@ def add_export(parser: argparse.ArgumentParser) -> None:
     add("--pipeline-parallelism-size", positive, "M", "split the blocks between M modules")
     add("--max-seq-len", positive, "N", "the longest sequence (default: the model's context)")
     add("--bs-prefill", integers, "N,N", "batch sizes for prefill")
-    add("--bs-decode", integers, "N,N", "batch sizes for decode")
+    add("--bs-decode", integers, "N,N", "batch sizes for decode; build has 1,4,8, or on a GPU 1,16")
     add("--block-seq-stride", positive, "N", "tokens per page of the cache")
     add("--device-block-count", positive, "N", "pages that config.json tells a server to allocate")
     add("--activation-dtype", str, "TYPE", "float32 (a CPU's default), float16 or bfloat16")
@@ -113,6 +113,28 @@ def add_module(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN=STYLE",
         help="split linear layers colwise or rowwise, as in 'layers.*.up=colwise'; repeatable",
     )
+
+
+def add_generation(parser: argparse.ArgumentParser, default_length: str) -> None:
+    add_switch(parser, "--parse-special", "in a chat, let control tokens in a message act")
+    parser.add_argument(
+        "--max-new-tokens", type=int, metavar="N", help=f"default: {default_length}"
+    )
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")
+    add_switch(parser, "--ignore-eos", "go on past the end token")
+    group = parser.add_argument_group("sampling")
+    add_switch(group, "--model-defaults", "sample as the publisher says, but for the flags given")
+    flags = (
+        ("--temperature", float, "T", "default: 0, which is greedy"),
+        ("--top-k", int, "K", "sample among the K likeliest tokens"),
+        ("--top-p", float, "P", "sample among those that make up P"),
+        ("--repetition-penalty", float, "R", "above 1, lowers seen tokens (default: the model's)"),
+        ("--presence-penalty", float, "X", "is taken off the logit of each generated token"),
+        ("--frequency-penalty", float, "X", "the same, for each time that it was generated"),
+        ("--seed", int, "N", "makes sampling repeatable"),
+    )
+    for flag, kind, metavar, description in flags:
+        group.add_argument(flag, type=kind, metavar=metavar, help=description)
 
 
 def add_placement(parser: argparse.ArgumentParser) -> None:

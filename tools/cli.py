@@ -13,6 +13,8 @@ COMMANDS = {
     "compile": "compile",
     "validate": "validate",
     "generate": "generate",
+    "chat": "chat",
+    "serve": "serve",
     "perplexity": "perplexity",
     "inspect": "inspect_dataset",
     "benchmark": "benchmark",

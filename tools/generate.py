@@ -2,8 +2,9 @@
 
 import argparse
 
-from sharktank_like.runtime.llm import DEFAULT_NEW_TOKENS, LLM, GenerateOptions
+from sharktank_like.runtime.llm import LLM
 from sharktank_like.runtime.sampling import Sampling
+from sharktank_like.runtime.settings import DEFAULT_NEW_TOKENS, GenerateOptions
 from sharktank_like.support.errors import InputError
 from sharktank_like.tools import _arguments as arguments
 from sharktank_like.tools._command import Command, add_switch, show
@@ -15,25 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_lora(parser)
     arguments.add_prompts(parser, "the text to continue; repeat it for a batch", several=True)
     add_switch(parser, "--chat", "send the prompt as a user's message, in the model's template")
-    add_switch(parser, "--parse-special", "with --chat, let control tokens in the prompt act")
-    parser.add_argument(
-        "--max-new-tokens",
-        type=int,
-        metavar="N",
-        help=f"default: {DEFAULT_NEW_TOKENS}",
-    )
-    add_switch(parser, "--ignore-eos", "go on past the end token")
-    group = parser.add_argument_group("sampling")
-    group.add_argument("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
-    group.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
-    group.add_argument("--top-p", type=float, metavar="P", help="sample among those that make up P")
-    group.add_argument(
-        "--repetition-penalty",
-        type=float,
-        metavar="R",
-        help="above 1, makes tokens that have occurred less likely (default: the model's, or 1)",
-    )
-    group.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    arguments.add_generation(parser, str(DEFAULT_NEW_TOKENS))
     arguments.add_placement(parser)
 
 

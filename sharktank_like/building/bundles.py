@@ -3,6 +3,7 @@
 import platform
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from sharktank_like import ops
@@ -33,6 +34,9 @@ from sharktank_like.validation.bundles import validate_and_record
 from sharktank_like.validation.report import Report
 from sharktank_like.validation.scenario import choose_prompt
 
+CPU_BATCH_SIZES, GPU_BATCH_SIZES = (1, 4, 8), (1, 16)
+"""For decode, so that a server can batch. On a GPU, up to 16 rows cost the same."""
+
 
 def build(
     source: Source,
@@ -62,6 +66,9 @@ def build(
             source, adapters, output, quantization, own, export, placement, flags
         )
     own.refuse_for_decoder()
+    if "bs_decode" not in options and not export.skip_decode:
+        is_gpu = choose_target(export.target, export.gpu_kernels).backend != "cpu"
+        export = replace(export, bs_decode=GPU_BATCH_SIZES if is_gpu else CPU_BATCH_SIZES)
 
     with staged(output) as folder:
         steps = Steps(folder, earlier=output)

@@ -102,6 +102,8 @@ class Limits:
     """Bounds the memory for activations, however long a prompt is."""
     pools: Mapping[Pool, int | None] = field(default_factory=lambda: {CACHE: None})
     """Each with the most keys that a query sees in it, if there is a limit."""
+    mixes_tokens: bool = False
+    """Whether a token's result depends on the rest of its call, through a scale per tensor."""
 
     def batch_size(self, kind: Kind, rows: int) -> int:
         """The smallest that holds `rows`, or else the largest."""
@@ -110,6 +112,10 @@ class Limits:
             flag = "--skip-decode" if kind == "decode" else "--skip-prefill"
             raise InputError(f"this needs a {kind} entry, and the bundle was exported with {flag}")
         return min((size for size in sizes if size >= rows), default=max(sizes))
+
+    def room_after(self, prompt_length: int) -> int:
+        """For new tokens. The last is never fed back, so it takes none."""
+        return self.max_seq_len - prompt_length + 1
 
     def check_prompt(self, tokens: Sequence[int]) -> list[int]:
         if len(tokens) == 0:
@@ -142,6 +148,9 @@ class Engine(ABC):
         """A larger cache that starts with the pages of `cache`, which is not to be used again."""
 
     @abstractmethod
+    def copy_page(self, cache: Any, pool: Pool, source: int, target: int) -> None: ...
+
+    @abstractmethod
     def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
         """`best_only` allows it to return just each row's best logit."""
 
@@ -155,6 +164,10 @@ class Engine(ABC):
         Where several processes run one model, they match their requests by `repr(identity)`.
         """
         return nullcontext(self)
+
+    def require_alive(self) -> None:
+        """Where several processes run one model, fails if one of them is gone."""
+        return
 
     def agree_on(self, token: int) -> int:
         """Where several processes run one model, makes them all go on with the same token."""

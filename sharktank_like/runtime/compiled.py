@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.bundle.manifest import Manifest, Stage
+from sharktank_like.bundle.pools import Pool
 from sharktank_like.runtime.calls import Call, Engine, Kind, Limits, PageCounts, Scores
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.drivers import Devices, require_own_driver
@@ -66,6 +67,7 @@ def limits_of(manifest: Manifest) -> Limits:
         manifest.options.top_k,
         Limits.tokens_per_prefill if manifest.gpu_driver else _CPU_TOKENS_PER_PREFILL,
         manifest.pools,
+        mixes_tokens=any(choice.op == "amax" for choice in manifest.kernels),
     )
 
 
@@ -116,6 +118,10 @@ class CompiledEngine(Engine):
     def grow_cache(self, cache: list[list[Any]], page_counts: PageCounts) -> list[list[Any]]:
         pairs = zip(self.sessions, cache, strict=True)
         return [session.grow_caches(caches, page_counts) for session, caches in pairs]
+
+    def copy_page(self, cache: list[list[Any]], pool: Pool, source: int, target: int) -> None:
+        for session, caches in zip(self.sessions, cache, strict=True):
+            session.copy_page(caches, pool, source, target)
 
     def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
         results: list[Any] = [call.tokens]

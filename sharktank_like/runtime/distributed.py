@@ -13,6 +13,7 @@ from sharktank_like.runtime.calls import Call, Engine, Scores
 from sharktank_like.runtime.channel import Channel, require_own_place, shared_switchboard
 from sharktank_like.runtime.compiled import CompiledEngine
 from sharktank_like.runtime.devices import Placement
+from sharktank_like.runtime.link import lost
 from sharktank_like.runtime.session import Session, empty_array, final_entry
 from sharktank_like.runtime.transfers import Array
 from sharktank_like.support import launcher
@@ -22,7 +23,7 @@ from sharktank_like.support.errors import InputError
 class DistributedEngine(CompiledEngine):
     """Every process makes the same calls and gets the same results, but loads only its stage."""
 
-    _channel: Channel
+    channel: Channel
     """Only the engine that `serving` gives has one."""
 
     def __init__(self, bundle: Bundle, placement: Placement) -> None:
@@ -57,11 +58,11 @@ class DistributedEngine(CompiledEngine):
     def serving(self, identity: object) -> Iterator[Engine]:
         with self._board.channel((self._model, identity), "the prompt or an option") as channel:
             engine = copy.copy(self)
-            engine._channel = channel
+            engine.channel = channel
             yield engine
 
     def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
-        (session,), (caches,), channel = self.sessions, cache, self._channel
+        (session,), (caches,), channel = self.sessions, cache, self.channel
         first, length = call.tokens, call.tokens.shape[1]
         if self._number > 0:
             first = empty_array(session.stage.entries[call.entry].arguments[0], length)
@@ -79,13 +80,18 @@ class DistributedEngine(CompiledEngine):
             self._receive(result, self._last)
         return Scores(*results)
 
+    def require_alive(self) -> None:
+        link = self._board.link
+        if link.failure or link.exited:
+            raise lost(link.failure or f"stage {min(link.exited)} has exited")
+
     def agree_on(self, token: int) -> int:
         chosen = np.array([token], np.int64)
         if self._number == 0:
-            self._channel.send_to_all(chosen.tobytes())
+            self.channel.send_to_all(chosen.tobytes())
         else:
             self._receive(chosen, 0)
         return int(chosen[0])
 
     def _receive(self, array: Array, source: int) -> None:
-        array[...] = np.frombuffer(self._channel.receive(source), array.dtype).reshape(array.shape)
+        array[...] = np.frombuffer(self.channel.receive(source), array.dtype).reshape(array.shape)

@@ -73,6 +73,10 @@ class EagerEngine(Engine):
                     grown[pool][: len(old)] = old
         return grown
 
+    def copy_page(self, cache: Caches, pool: Pool, source: int, target: int) -> None:
+        with native_code():
+            cache[pool][target] = cache[pool][source]
+
     def run(self, call: Call, cache: Caches, *, best_only: bool = False) -> Scores:
         with native_code(), torch.no_grad(), memory_for("the model's activations"):
             return self._forward(call, cache)

@@ -1,25 +1,30 @@
-"""The loops that feed an engine: scoring a sequence, and continuing some."""
+"""Runs an engine in the caller's thread: scoring a sequence, and continuing some."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from sharktank_like.bundle.manifest import TOKENS_PER_CALL
-from sharktank_like.runtime.calls import Call, Engine, Floats, Kind, Scores, Span
-from sharktank_like.runtime.pages import GrowingCache, Pages
-from sharktank_like.runtime.sampling import Sampling
-from sharktank_like.support.reporting import notice
+from sharktank_like.bundle.pools import STATE
+from sharktank_like.runtime.calls import Call, Engine, Floats, Span
+from sharktank_like.runtime.pages import PagedCache, Pages, pages_to_hold
+from sharktank_like.runtime.request import Delta, Request
+from sharktank_like.runtime.scheduler import Scheduler
+
+NEW_TOKENS_AT_FIRST = 1024
+"""Each sequence starts with room for these, so that most requests allocate once."""
+_KEPT_STATES = 2
 
 
 def score(engine: Engine, tokens: Sequence[int]) -> Floats:
     """The logits of every position."""
-    limits = engine.limits
+    limits = replace(engine.limits, tokens_per_prefill=TOKENS_PER_CALL)
     with engine.checking():
         tokens = limits.check_prompt(tokens)
     with engine.serving(("score", tokens)) as engine:
-        cache, parts = GrowingCache(engine, [len(tokens)], [len(tokens)], TOKENS_PER_CALL), []
-        pages: Pages = {}
+        counts, parts = pages_to_hold(limits, [len(tokens)]), []
+        cache, pages = PagedCache(engine, counts, counts), Pages()
         for start in range(0, len(tokens), TOKENS_PER_CALL):
             new, size = tokens[start : start + TOKENS_PER_CALL], limits.batch_size("score", 1)
             cache.prepare(pages, start, start + len(new))
@@ -28,90 +33,57 @@ def score(engine: Engine, tokens: Sequence[int]) -> Floats:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-@dataclass
-class _Request:
-    number: int
-    tokens: list[int]
-    final_length: int
-    generator: np.random.Generator
-    pages: Pages = field(default_factory=dict)
-    cached: int = 0
-    """How many of the tokens the engine has seen."""
-
-
-@dataclass(frozen=True)
-class Generation:
-    engine: Engine
-    sampling: Sampling
-    max_new_tokens: int
-    end_tokens: Collection[int]
-
-    def run(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:
-        """Yields (the prompt's number, its next token). End tokens are not yielded."""
-        with self.engine.checking():
-            requests = [self._request(number, prompt) for number, prompt in enumerate(prompts)]
-        return self._serve(requests if self.max_new_tokens else [])
-
-    def _request(self, number: int, prompt: Sequence[int]) -> _Request:
-        limits = self.engine.limits
-        tokens = limits.check_prompt(prompt)
-        room = limits.max_seq_len - len(tokens) + 1  # the last token is never fed back
-        if room < self.max_new_tokens:
-            notice(f"the context of {limits.max_seq_len} has room for only {room} new tokens")
-        final_length = len(tokens) + min(room, self.max_new_tokens)
-        return _Request(number, tokens, final_length, self.sampling.generator(number))
-
-    def _serve(self, requests: list[_Request]) -> Iterator[tuple[int, int]]:
-        # Processes often seed by their rank. All go on with the first one's tokens.
-        options = replace(self.sampling, seed=None), self.max_new_tokens, sorted(self.end_tokens)
-        with self.engine.serving((options, [request.tokens for request in requests])) as engine:
-            yield from replace(self, engine=engine)._run_all(requests)
-
-    def _run_all(self, requests: list[_Request]) -> Iterator[tuple[int, int]]:
-        limits = self.engine.limits
-        together = limits.batch_size(
-            "decode" if self.max_new_tokens > 1 else "prefill", len(requests)
+def generate(
+    engine: Engine, requests: Sequence[Request], kept: list[PagedCache] | None = None
+) -> Iterator[tuple[Request, Delta]]:
+    """With `kept`, it takes a cache from there and leaves it there, for a conversation's prefix."""
+    # Processes often seed by their rank. All go on with the first one's tokens.
+    identity = [
+        (
+            r.tokens,
+            r.max_new_tokens,
+            replace(r.sampling, seed=None),
+            sorted(r.end_tokens),
+            r.stop.strings,
         )
-        for first in range(0, len(requests), together):
-            active = requests[first : first + together]
-            cache, unread = self._empty_cache(active), list(active)
-            while active:
-                if cache.is_inherited:
-                    cache, unread = self._empty_cache(active), list(active)
-                kind: Kind = "prefill" if unread else "decode"
-                batch = (unread or active)[: limits.batch_size(kind, len(unread or active))]
-                scores = self._feed(kind, batch, cache)
-                for row, request in enumerate(batch):
-                    if request.cached < len(request.tokens):
-                        continue
-                    unread = [other for other in unread if other is not request]
-                    token = self.engine.agree_on(self._pick(scores, row, request))
-                    request.tokens.append(token)
-                    if token not in self.end_tokens:
-                        yield request.number, token
-                    if token in self.end_tokens or len(request.tokens) == request.final_length:
-                        active = [other for other in active if other is not request]
-                        cache.release(request.pages)
-
-    def _empty_cache(self, requests: Sequence[_Request]) -> GrowingCache:
+        for r in requests
+    ]
+    with engine.serving(identity) as own:
+        # In a pipeline, two processes' threads might take different caches.
+        kept = kept if own is engine else None
+        scheduler = None
         for request in requests:
-            request.pages, request.cached = {}, 0
-        lengths = [len(request.tokens) for request in requests]
-        finals = [request.final_length for request in requests]
-        return GrowingCache(self.engine, lengths, finals, self.engine.limits.tokens_per_prefill)
+            request.finish_reason = None if request.max_new_tokens else "length"
+        while scheduler is None or not scheduler.is_idle:
+            if scheduler is None or scheduler.cache.is_inherited:
+                if not (unfinished := [r for r in requests if r.finish_reason is None]):
+                    return
+                scheduler = _scheduler_for(own, unfinished, kept)
+            yield from list(scheduler.step())  # a caller may fork between two items
+        if kept is not None:
+            kept[:] = [scheduler.cache]
 
-    def _feed(self, kind: Kind, batch: Sequence[_Request], cache: GrowingCache) -> Scores:
-        limits, spans = self.engine.limits, []
-        for request in batch:
-            new = request.tokens[request.cached : request.cached + limits.tokens_per_prefill]
-            cache.prepare(request.pages, request.cached, request.cached + len(new))
-            spans.append(Span.of(new, request.cached, request.pages))
-            request.cached += len(new)
-        call = Call.of(kind, spans, limits.batch_size(kind, len(spans)), limits.stride)
-        return self.engine.run(call, cache.storage, best_only=self.sampling.takes_the_best)
 
-    def _pick(self, scores: Scores, row: int, request: _Request) -> int:
-        token_ids = None if scores.token_ids is None else scores.token_ids[row, 0]
-        logits = self.sampling.penalize(scores.logits[row, 0], token_ids, request.tokens)
-        choice = self.sampling.pick(logits, request.generator)
-        return choice if token_ids is None else int(token_ids[choice])
+def _scheduler_for(
+    engine: Engine, requests: Sequence[Request], kept: list[PagedCache] | None
+) -> Scheduler:
+    limits, decodes = engine.limits, any(request.max_new_tokens > 1 for request in requests)
+    together = limits.batch_size("decode" if decodes else "prefill", len(requests))
+    lengths = [min(len(r.tokens) + NEW_TOKENS_AT_FIRST, r.final_length) for r in requests]
+    finals = [limits.max_seq_len] if kept is not None else [r.final_length for r in requests]
+    sizes, most = (pages_to_hold(limits, sorted(own)[-together:]) for own in (lengths, finals))
+    if kept is not None and STATE in most:
+        most[STATE] += _KEPT_STATES
+    sizes = {pool: min(size, most[pool]) for pool, size in sizes.items()}
+    scheduler = Scheduler(engine, _take(kept) or PagedCache(engine, sizes, most), together)
+    for request in requests:
+        scheduler.add(request)
+    return scheduler
+
+
+def _take(kept: list[PagedCache] | None) -> PagedCache | None:
+    try:
+        cache = (kept or []).pop()
+    except IndexError:  # another thread may have it
+        return None
+    return None if cache.is_inherited else cache

@@ -1,7 +1,8 @@
 """`LLM`: one interface to a compiled bundle and to an eager model."""
 
-import math
+import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -11,14 +12,19 @@ from sharktank_like.bundle.folder import Bundle, is_bundle, refuse_lora
 from sharktank_like.runtime.calls import Engine
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.gate import native_code
-from sharktank_like.runtime.generation import Generation, score
+from sharktank_like.runtime.generation import generate, score
+from sharktank_like.runtime.pages import PagedCache
+from sharktank_like.runtime.request import Delta, FinishReason, Request
 from sharktank_like.runtime.sampling import Sampling
+from sharktank_like.runtime.settings import UNLIMITED, GenerateOptions, ModelSettings
 from sharktank_like.support import launcher
-from sharktank_like.support.arguments import Lora, check_fields, take_options, wrong_type
-from sharktank_like.support.errors import InputError
+from sharktank_like.support.arguments import Lora, as_switch, require_type, wrong_type
+from sharktank_like.support.detokenizer import Detokenizer
+from sharktank_like.support.errors import ArgumentError, InputError
 from sharktank_like.support.files import PathLike
 from sharktank_like.support.flags import float_type_name, require_positive, type_name
 from sharktank_like.support.reporting import notice
+from sharktank_like.support.stop_strings import StopStrings
 from sharktank_like.support.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -27,26 +33,22 @@ if TYPE_CHECKING:
     from sharktank_like.types.dataset import Dataset
 
 Prompt = str | Sequence[int]
-
-DEFAULT_NEW_TOKENS = 64
-_UNLIMITED = 2**62
+Messages = Sequence[Mapping[str, Any]]
+Steps = Iterator[tuple[Request, Delta]]
 
 
 @dataclass(frozen=True)
-class GenerateOptions:
-    """The keywords of `generate`, beside those of `Sampling`."""
-
-    chat: bool = False
-    parse_special: bool = False
-    max_new_tokens: int = DEFAULT_NEW_TOKENS
-    ignore_eos: bool = False
-
-    def __post_init__(self) -> None:
-        if isinstance(self.max_new_tokens, float) and self.max_new_tokens == math.inf:
-            object.__setattr__(self, "max_new_tokens", _UNLIMITED)
-        check_fields(self)
-        if self.max_new_tokens < 0:
-            raise InputError(f"max-new-tokens must be 0 or more, not {self.max_new_tokens}")
+class Completion:
+    text: str | None
+    """None if the model has no tokenizer."""
+    tokens: list[int]
+    """Without an end token, but with those of a stop string."""
+    finish_reason: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    """An end token counts."""
+    cached_tokens: int
+    """Those of the prompt that were not computed again."""
 
 
 class LLM:
@@ -70,32 +72,61 @@ class LLM:
         self._engine = open_engine(
             source, placement, activation_dtype, kv_cache_dtype, max_seq_len, lora
         )
-        self._unmentioned = dict(self._engine.generation_config)
+        self._settings = ModelSettings(self._engine)
+        self._kept: list[PagedCache] = []
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._engine.tokenizer
 
     def generate(
-        self, prompt: Prompt | Sequence[Prompt], *, chat: bool = False, **options: Any
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        chat: bool = False,
+        details: bool = False,
+        **options: Any,
     ) -> Any:
         """The continuation: text for text, token ids for token ids, and a list for a list.
 
-        The options are `max_new_tokens` (64), `ignore_eos`, `temperature` (0, which is greedy),
-        `top_k`, `top_p`, `repetition_penalty` (the model's) and `seed`. `chat` wraps the prompt in
-        the model's template, where control tokens in it stay text unless `parse_special`.
+        The options are `max_new_tokens` (64), `stop`, `ignore_eos`, `temperature` (0, which is
+        greedy), `top_k`, `top_p`, `seed`, three penalties and `model_defaults`. `chat` wraps the
+        prompt in the model's template, where control tokens in it stay text unless
+        `parse_special`. With `details`, each result is a `Completion`.
         """
         with self._engine.checking():
             require_prompt(prompt)
+            details = as_switch(details, "details")
         is_single = isinstance(prompt, str) or (len(prompt) > 0 and _is_token(prompt[0]))
         prompts: Any = [prompt] if is_single else prompt
-        pieces: list[list[Any]] = [[] for _ in prompts]
-        for number, piece in self._pieces(prompts, {"chat": chat, **options}):
-            pieces[number].append(piece)
-        pairs = zip(prompts, pieces, strict=True)
-        results = ["".join(new) if isinstance(given, str) else new for given, new in pairs]
+        requests = self._requests(prompts, {"chat": chat, **options})
+        results: list[Any] = _completions(requests, generate(self._engine, requests))
+        if not details:
+            pairs = zip(prompts, results, strict=True)
+            results = [new.text if isinstance(given, str) else new.tokens for given, new in pairs]
         return results[0] if is_single else results
 
     def stream(self, prompt: Prompt, *, chat: bool = False, **options: Any) -> Iterator[Any]:
         """`generate` for one prompt, piece by piece as the tokens come."""
-        pieces = self._pieces([prompt], {"chat": chat, **options})
-        return (piece for _, piece in pieces if piece != "")
+        steps = generate(self._engine, self._requests([prompt], {"chat": chat, **options}))
+        if isinstance(prompt, str):
+            return (delta.text for _, delta in steps if delta.text)
+        return (delta.token for _, delta in steps if delta.token is not None)
+
+    def chat(self, messages: Messages, *, details: bool = False, **options: Any) -> Any:
+        """The assistant's reply. It has no limit but the context, unless one is given.
+
+        The prefix that it shares with the last chat is not computed again.
+        """
+        with self._engine.checking():
+            details = as_switch(details, "details")
+        request, steps = self._reply(messages, options)
+        (completion,) = _completions([request], steps)
+        return completion if details else completion.text
+
+    def stream_chat(self, messages: Messages, **options: Any) -> Iterator[str]:
+        """`chat`, piece by piece."""
+        return (delta.text for _, delta in self._reply(messages, options)[1] if delta.text)
 
     def logits(self, tokens: Sequence[int]) -> "torch.Tensor":
         """f32 [tokens, vocabulary]: at each position, the scores for the next token."""
@@ -107,52 +138,90 @@ class LLM:
             tokens = encode_prompt(None, tokens)
         return torch.from_numpy(score(self._engine, tokens))
 
-    def _pieces(
-        self, prompts: Sequence[Prompt], given: dict[str, Any]
-    ) -> Iterator[tuple[int, str | int]]:
-        engine, tokenizer = self._engine, self._engine.tokenizer
-        with engine.checking(), native_code():
-            options, sampling = take_options(given, GenerateOptions, Sampling)
-            sampling = self._with_models_settings(sampling, given)
-            encoded = [
-                encode_prompt(tokenizer, p, chat=options.chat, parse_special=options.parse_special)
-                for p in prompts
-            ]
-            texts = {
-                number: require_tokenizer(tokenizer).detokenizer(encoded[number])
-                for number, prompt in enumerate(prompts)
-                if isinstance(prompt, str)
-            }
-        end_tokens = () if options.ignore_eos else engine.end_tokens
-        tokens = Generation(engine, sampling, options.max_new_tokens, end_tokens).run(encoded)
+    def _requests(self, prompts: Sequence[Prompt], given: dict[str, Any]) -> list[Request]:
+        requests, draws = [], Counter[tuple[int, ...]]()
+        with self._engine.checking(), native_code():
+            options, sampling = self._settings.resolve(given)
+            for prompt in prompts:
+                chat = {"chat": options.chat, "parse_special": options.parse_special}
+                tokens = self._engine.limits.check_prompt(
+                    encode_prompt(self.tokenizer, prompt, **chat)
+                )
+                is_text = isinstance(prompt, str) or options.stop
+                tokenizer = require_tokenizer(self.tokenizer) if is_text else self.tokenizer
+                texts = tokenizer and tokenizer.detokenizer(tokens)
+                requests.append(
+                    self._request(tokens, options, sampling, texts, draws[tuple(tokens)])
+                )
+                draws[tuple(tokens)] += 1
+        return requests
 
-        def pieces() -> Iterator[tuple[int, str | int]]:
-            for number, token in tokens:
-                yield number, texts[number].add(token) if number in texts else token
-            for number, text in texts.items():
-                yield number, text.rest()
+    def _reply(self, messages: Messages, given: dict[str, Any]) -> tuple[Request, Steps]:
+        with self._engine.checking(), native_code():
+            options, sampling = self._settings.resolve(given, max_new_tokens=UNLIMITED)
+            tokenizer = require_tokenizer(self.tokenizer)
+            _require_messages(messages)
+            encoded = tokenizer.encode_chat(messages, parse_special=options.parse_special)
+            tokens = self._engine.limits.check_prompt(encoded)
+            is_open = options.max_new_tokens == UNLIMITED
+            if is_open:
+                room = self._engine.limits.room_after(len(tokens))
+                options = replace(options, max_new_tokens=room)
+            request = self._request(tokens, options, sampling, tokenizer.detokenizer([]), 0)
 
-        return pieces()
+        def steps() -> Steps:
+            yield from generate(self._engine, [request], self._kept)
+            if is_open and request.finish_reason == "length":
+                notice(f"the reply has filled the context of {self._engine.limits.max_seq_len}")
 
-    def _with_models_settings(self, sampling: Sampling, given: Mapping[str, Any]) -> Sampling:
-        """Applies the publisher's penalty, and names once each setting that is left aside."""
-        if sampling.repetition_penalty is None:
-            penalty = self._engine.generation_config.get("repetition_penalty")
-            try:
-                sampling = replace(sampling, repetition_penalty=penalty)
-            except InputError as error:
-                raise InputError(f"in the model's own settings, {error}; give another") from None
-        settled = {"repetition_penalty", *given, *["do_sample"] * bool(sampling.temperature)}
-        if unused := [name for name in self._unmentioned if name not in settled]:
-            listed = ", ".join(f"{name}={self._unmentioned.pop(name, '')!r:.40}" for name in unused)
-            notice(f"these generation settings of the model are not applied: {listed}")
-        exported_k = self._engine.limits.top_k
-        is_wider = sampling.temperature and (sampling.top_k or math.inf) > (exported_k or 0)
-        if exported_k and (is_wider or sampling.penalizes):
-            notice(
-                f"this bundle returns only its top {exported_k} tokens, so sampling is among those"
-            )
-        return sampling
+        return request, steps()
+
+    def _request(
+        self,
+        tokens: list[int],
+        options: GenerateOptions,
+        sampling: Sampling,
+        detokenizer: Detokenizer | None,
+        draw: int,
+    ) -> Request:
+        limits = self._engine.limits
+        if (room := limits.room_after(len(tokens))) < options.max_new_tokens:
+            notice(f"the context of {limits.max_seq_len} has room for only {room} new tokens")
+        end_tokens = () if options.ignore_eos else self._engine.end_tokens
+        count, stop = min(room, options.max_new_tokens), StopStrings(options.stop)
+        return Request(tokens, count, sampling, end_tokens, draw, detokenizer, stop)
+
+
+def _completions(requests: Sequence[Request], steps: Steps) -> list[Completion]:
+    deltas: dict[Request, list[Delta]] = {request: [] for request in requests}
+    for request, delta in steps:
+        deltas[request].append(delta)
+    return [
+        Completion(
+            "".join(delta.text for delta in own) if request.detokenizer else None,
+            [delta.token for delta in own if delta.token is not None],
+            request.finish_reason or "length",
+            request.prompt_length,
+            len(own),
+            request.reused,
+        )
+        for request, own in deltas.items()
+    ]
+
+
+def _require_messages(messages: Any) -> None:
+    require_type(messages, list | tuple, "messages", "a list of dicts")
+    if not messages:
+        raise InputError("there are no messages")
+    for message in messages:
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise wrong_type("each message", "a dict with a role", message)
+        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+            raise wrong_type("a message's content", "a string", message.get("content"))
+    try:
+        json.dumps(messages)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"messages hold only what JSON can: {error}") from None
 
 
 def open_engine(

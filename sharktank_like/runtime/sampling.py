@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,8 @@ class Sampling:
     seed: int | None = None
     repetition_penalty: float | None = None
     """None leaves it to the model's own settings."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -27,6 +30,9 @@ class Sampling:
             raise InputError(
                 f"the repetition penalty must be above 0, not {self.repetition_penalty}"
             )
+        for name in ("presence_penalty", "frequency_penalty"):
+            if not -2 <= getattr(self, name) <= 2:
+                raise InputError(f"{name} must be from -2 to 2, not {getattr(self, name)}")
         if not 0 <= self.temperature < math.inf:
             raise InputError(f"the temperature must be 0 or more, not {self.temperature}")
         if self.top_k is not None and self.top_k < 1:
@@ -43,6 +49,10 @@ class Sampling:
         return self.repetition_penalty not in (None, 1)
 
     @property
+    def counts_tokens(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty)
+
+    @property
     def takes_the_best(self) -> bool:
         return self.temperature == 0 and not self.penalizes
 
@@ -56,17 +66,19 @@ class Sampling:
         result[places] = np.where(theirs < 0, theirs * penalty, theirs / penalty)
         return result
 
-    def generator(self, prompt_number: int) -> np.random.Generator:
-        """One per prompt, so that batching does not change what is drawn."""
-        return np.random.default_rng(None if self.seed is None else [self.seed, prompt_number])
+    def penalize_counts(self, logits: Floats, generated: Sequence[int]) -> Floats:
+        """As OpenAI's API does, for all the logits. The prompt does not count."""
+        tokens, counts = np.unique(np.array(generated, np.int64), return_counts=True)
+        result = logits.copy()
+        result[tokens] -= self.presence_penalty + self.frequency_penalty * counts
+        return result
+
+    def generator(self, draw: int) -> np.random.Generator:
+        """One per request, so that batching does not change what is drawn."""
+        return np.random.default_rng(None if self.seed is None else [self.seed, draw])
 
     def pick(self, logits: Floats, generator: np.random.Generator) -> int:
-        best = int(logits.argmax())  # or the first NaN
-        if not np.isfinite(logits[best]):
-            raise InputError(
-                "the model's logits are not finite; if its activations or cache are float16, "
-                "they may have overflowed, so try float32"
-            )
+        best = _best_of(logits)
         if self.temperature == 0:
             return best
         candidates = np.arange(len(logits))
@@ -78,3 +90,31 @@ class Sampling:
             kept = np.searchsorted(weights[order].cumsum(), self.top_p * weights.sum()) + 1
             candidates, weights = candidates[order[:kept]], weights[order[:kept]]
         return int(generator.choice(candidates, p=weights / weights.sum()))
+
+
+class Logprob(NamedTuple):
+    """By the model's own distribution, before any penalty, bias or temperature."""
+
+    token: int
+    value: float
+    alternatives: list[tuple[int, float]]
+    """The likeliest tokens with theirs, in falling order."""
+
+
+def logprob_of(token: int, logits: Floats, alternatives: int) -> Logprob:
+    shifted = logits - logits[_best_of(logits)]
+    total, count = np.log(np.exp(shifted).sum(dtype=np.float64)), min(alternatives, len(logits))
+    best = np.argpartition(shifted, -count)[-count:].tolist() if count else []
+    best.sort(key=lambda number: (-shifted[number], number))
+    top = [(number, float(shifted[number] - total)) for number in best]
+    return Logprob(token, float(shifted[token] - total), top)
+
+
+def _best_of(logits: Floats) -> int:
+    best = int(logits.argmax())  # or the first NaN
+    if not np.isfinite(logits[best]):
+        raise InputError(
+            "the model's logits are not finite; if its activations or cache are float16, "
+            "they may have overflowed, so try float32"
+        )
+    return best

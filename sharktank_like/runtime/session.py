@@ -10,7 +10,7 @@ import iree.runtime as rt
 import numpy as np
 
 from sharktank_like.bundle.manifest import DeviceCache, Port, Stage
-from sharktank_like.bundle.pools import dtype_of
+from sharktank_like.bundle.pools import Pool, dtype_of
 from sharktank_like.runtime.calls import Call, PageCounts, count_in
 from sharktank_like.runtime.drivers import CPU_DRIVERS, Devices, open_devices
 from sharktank_like.runtime.forks import never_free_in_children
@@ -85,6 +85,12 @@ class Session:
                 is_enough = old is not None and old.shape[0] == count
                 grown.append(old if is_enough else self._allocate(rank, record, count, old))
         return grown
+
+    def copy_page(self, caches: Sequence[Any], pool: Pool, source: int, target: int) -> None:
+        with self.program.in_use():
+            for view, (rank, record) in zip(caches, self.stage.caches, strict=True):
+                if record.piece.pool == pool:
+                    self.program.transfers[rank].copy_row(view, source, target)
 
     def _allocate(self, rank: int, record: DeviceCache, page_count: int, old: Any) -> Any:
         element_type, carrier = TYPES[dtype_of(record.piece.pool, self._cache_dtype)]

@@ -13,9 +13,9 @@ from sharktank_like.bundle.folder import Bundle
 from sharktank_like.bundle.manifest import FORWARD
 from sharktank_like.runtime.calls import Engine
 from sharktank_like.runtime.devices import Placement
-from sharktank_like.runtime.generation import Generation
+from sharktank_like.runtime.generation import generate
 from sharktank_like.runtime.module import CompiledModule, run_flat
-from sharktank_like.runtime.sampling import Sampling
+from sharktank_like.runtime.request import Request
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import track
 
@@ -80,11 +80,11 @@ def measure_speed(
     prompts = np.random.default_rng(0).integers(
         0, limits.vocabulary_size, (batch_size, prompt_tokens)
     )
-    generation = Generation(engine, Sampling(), new_tokens + 1, end_tokens=())
     prefill_times, decode_times = [], []
     for _ in track(range(repeats + 1), "Timing"):
+        requests = [Request(prompt, new_tokens + 1) for prompt in prompts.tolist()]
         start = time.perf_counter()
-        arrivals = [time.perf_counter() for _ in generation.run(prompts.tolist())]
+        arrivals = [time.perf_counter() for _ in generate(engine, requests)]
         prefill_times.append(arrivals[batch_size - 1] - start)
         decode_times.append(arrivals[-1] - arrivals[batch_size - 1])
     return Speed(

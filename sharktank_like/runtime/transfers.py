@@ -43,6 +43,10 @@ class Transfers:
         """From one buffer view to the start of another."""
         self._copy([(source.get_buffer(), target.get_buffer(), source.byte_length)])
 
+    def copy_row(self, view: Any, source: int, target: int) -> None:
+        buffer, size = view.get_buffer(), view.byte_length // view.shape[0]
+        self._copy([(buffer, buffer, size)], source * size, target * size)
+
     def upload(self, arrays: Sequence[Array], dtypes: Sequence[str]) -> list[Any]:
         return [
             self.device.allocator.allocate_buffer_copy(
@@ -71,10 +75,12 @@ class Transfers:
             memory_type=memory_type, allowed_usage=_STAGING_USAGE, allocation_size=size
         )
 
-    def _copy(self, copies: Sequence[tuple[Any, Any, int]]) -> None:
+    def _copy(
+        self, copies: Sequence[tuple[Any, Any, int]], source_offset: int = 0, target_offset: int = 0
+    ) -> None:
         commands, done = rt.HalCommandBuffer(self.device), self.device.create_semaphore(0)
         for source, target, size in copies:
-            commands.copy(source, target, length=size)
+            commands.copy(source, target, source_offset, target_offset, size)
         commands.end()
         self.device.queue_execute(commands, [], [(done, 1)])
         done.wait(1)

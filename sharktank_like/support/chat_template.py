@@ -2,16 +2,26 @@
 
 Jinja's sandbox keeps it from Python's objects, but not from looping or allocating without end. So
 it runs in a process of its own, which is this file as a script, with limits on time and memory.
+That process stays for the next chat, and ends with ours.
 """
 
+import atexit
+import functools
 import json
+import os
 import resource
+import signal
 import subprocess
 import sys
+from collections import defaultdict
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
-_MOST_CPU_SECONDS, _MOST_BYTES = 3, 2**29
+_MOST_CPU_SECONDS, _MOST_BYTES, _MOST_CHARACTERS = 3, 2**29, 2**24
+
+_idle: dict[int, list["subprocess.Popen[bytes]"]] = defaultdict(list)
+"""By the process that started them, as a forked child must not use its parent's."""
 
 
 class TemplateFailure(Exception):
@@ -19,16 +29,54 @@ class TemplateFailure(Exception):
 
 
 def render(template: str, variables: dict[str, Any]) -> str:
-    request = json.dumps({"template": template, "variables": variables}).encode()
-    run = subprocess.run([sys.executable, "-P", __file__], input=request, capture_output=True)
-    if run.returncode < 0:
-        raise TemplateFailure(f"it took more than {_MOST_CPU_SECONDS} seconds")
-    if run.returncode != 0:
-        raise TemplateFailure(run.stderr.decode(errors="replace").strip()[-500:])
-    return json.loads(run.stdout)
+    request = json.dumps({"template": template, "variables": variables}).encode() + b"\n"
+    renderer = _take_renderer()
+    assert renderer.stdin and renderer.stdout
+    try:
+        with suppress(BrokenPipeError):
+            renderer.stdin.write(request)
+            renderer.stdin.flush()
+        if not (line := renderer.stdout.readline()):
+            if renderer.wait() == -signal.SIGPROF:
+                raise TemplateFailure(f"it took more than {_MOST_CPU_SECONDS} seconds")
+            raise TemplateFailure(f"its process ended with status {renderer.returncode}")
+    except BaseException:  # after Ctrl-C, the next chat would get this one's text
+        _end(renderer)
+        raise
+    _idle[os.getpid()].append(renderer)
+    answer = json.loads(line)
+    if "failure" in answer:
+        raise TemplateFailure(answer["failure"][-500:])
+    return answer["text"]
 
 
-def _render_here(template: str, variables: dict[str, Any]) -> str:
+def _take_renderer() -> "subprocess.Popen[bytes]":
+    with suppress(IndexError):
+        while (renderer := _idle[os.getpid()].pop()).poll() is not None:
+            _end(renderer)
+        return renderer
+    return subprocess.Popen(
+        [sys.executable, "-P", __file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # out of the reach of Ctrl-C
+    )
+
+
+def _end(renderer: "subprocess.Popen[bytes]") -> None:
+    with suppress(BrokenPipeError), renderer:
+        renderer.kill()
+
+
+@atexit.register
+def _end_all() -> None:
+    for renderer in _idle.pop(os.getpid(), []):
+        _end(renderer)
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(template: str) -> Any:
     from jinja2 import ext, nodes, parser, sandbox
 
     class Generation(ext.Extension):
@@ -48,9 +96,8 @@ def _render_here(template: str, variables: dict[str, Any]) -> str:
         trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, Generation]
     )
     environment.filters["tojson"] = _to_json
-    return environment.from_string(template).render(
-        variables, raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
-    )
+    helpers = {"raise_exception": refuse, "strftime_now": lambda f: datetime.now().strftime(f)}
+    return environment.from_string(template, globals=helpers)
 
 
 def _to_json(
@@ -66,15 +113,23 @@ def _to_json(
     )
 
 
-def _serve() -> None:
-    resource.setrlimit(resource.RLIMIT_CPU, (_MOST_CPU_SECONDS, _MOST_CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
+def _answer(template: str, variables: dict[str, Any]) -> dict[str, str]:
     try:
-        print(json.dumps(_render_here(**json.load(sys.stdin))))
+        text = _compile(template).render(variables)
     except MemoryError:
-        sys.exit(f"it needed more than {_MOST_BYTES >> 20} MiB")
+        return {"failure": f"it needed more than {_MOST_BYTES >> 20} MiB"}
     except Exception as error:
-        sys.exit(str(error) or type(error).__name__)
+        return {"failure": str(error) or type(error).__name__}
+    if len(text) > _MOST_CHARACTERS:
+        return {"failure": f"it made more than {_MOST_CHARACTERS:,} characters"}
+    return {"text": text}
+
+
+def _serve() -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)  # its signal ends this process
+        print(json.dumps(_answer(**json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

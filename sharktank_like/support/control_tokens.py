@@ -36,8 +36,9 @@ class TypedTokens:
         marked = f"{self._opening}({self._tokens}){self._closing}|[{self._opening}{self._closing}]"
         first, *rest = re.split(marked, rendered)
         ids = _encode(backend, first)
+        spelled = {typed: _spell_out(backend, typed) for typed in set(rest[::2]) if typed}
         for typed, following in zip(rest[::2], rest[1::2], strict=True):
-            ids += _spell_out(backend, typed) if typed else []
+            ids += spelled.get(typed, [])
             ids += _encode_inside(backend, following)
         return ids
 

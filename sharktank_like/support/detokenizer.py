@@ -1,10 +1,10 @@
 """Turns generated tokens into text as they come."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _REPLACEMENT = "\ufffd"
 
 
@@ -15,10 +15,11 @@ class Detokenizer:
     stray byte turns a whole run of byte-fallback tokens into replacement characters.
     """
 
-    def __init__(self, backend: Any, prompt: Sequence[int]) -> None:
+    def __init__(self, backend: Any, prompt: Sequence[int], shown: Collection[int] = ()) -> None:
+        """`shown` are the special tokens to keep."""
         self._backend = backend
         added = backend.get_added_tokens_decoder()
-        self._special = {number for number, token in added.items() if token.special}
+        self._special = {number for number, token in added.items() if token.special} - set(shown)
         words = (t for t in reversed(prompt) if self._is_shown(t) and not self._is_byte(t))
         # A text's first token loses its leading space, so each is decoded after the one before.
         self._context = [] if (last := next(words, None)) is None else [last]
@@ -43,4 +44,4 @@ class Detokenizer:
         return token not in self._special and self._backend.id_to_token(token) is not None
 
     def _is_byte(self, token: int) -> bool:
-        return _BYTE_TOKEN.fullmatch(self._backend.id_to_token(token)) is not None
+        return BYTE_TOKEN.fullmatch(self._backend.id_to_token(token)) is not None

@@ -5,6 +5,8 @@ from typing import Any
 
 GENERATION_FILE = "generation_config.json"
 
+SAMPLING_SETTINGS = ("temperature", "top_k", "top_p")
+
 _NEUTRAL = {
     "do_sample": False,
     "temperature": 1,
@@ -41,3 +43,11 @@ def settings_in(generation_config: Mapping[str, Any]) -> dict[str, Any]:
 
 def settings_in_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return settings_in({key: config[key] for key in _NEUTRAL if key in config})
+
+
+def sampling_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Our options for them. As in `transformers`, only `do_sample` turns sampling on."""
+    if not settings.get("do_sample") or settings.get("temperature") == 0:
+        return {"temperature": 0}
+    options = {name: settings.get(name, _NEUTRAL[name]) for name in SAMPLING_SETTINGS}
+    return options | {"top_k": options["top_k"] or None}

@@ -1,7 +1,7 @@
 """A model's tokenizer and chat template, in the form that datasets and bundles store."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -78,7 +78,7 @@ class Tokenizer:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
-        reply: bool,
+        reply: bool = True,
         tools: Sequence[Any] | None = None,
         documents: Sequence[Any] | None = None,
         parse_special: bool = False,
@@ -87,9 +87,7 @@ class Tokenizer:
 
         Control tokens in what is given stay text, unless `parse_special`.
         """
-        template = (tools is not None and self.tool_use_template) or self.chat_template
-        if template is None:
-            raise InputError("this model has no chat template; give it a plain prompt")
+        template = self.template_for(tools)
         given = {"messages": list(map(_tidied, messages)), "tools": tools, "documents": documents}
         control_tokens = [] if parse_special else self._control_tokens(template)
         typed = TypedTokens(control_tokens, template + json.dumps(given, ensure_ascii=False))
@@ -101,8 +99,18 @@ class Tokenizer:
         _require_unicode(text)
         return typed.encode(text, self.backend)
 
-    def detokenizer(self, prompt: Sequence[int]) -> Detokenizer:
-        return Detokenizer(self.backend, prompt)
+    def template_for(self, tools: Sequence[Any] | None) -> str:
+        template = (tools is not None and self.tool_use_template) or self.chat_template
+        if template is None:
+            raise InputError("this model has no chat template; give it a plain prompt")
+        return template
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Without special tokens."""
+        return self.backend.decode(list(tokens))
+
+    def detokenizer(self, prompt: Sequence[int], shown: Collection[int] = ()) -> Detokenizer:
+        return Detokenizer(self.backend, prompt, shown)
 
     @cached_property
     def backend(self) -> Any:

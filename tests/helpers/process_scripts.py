@@ -243,11 +243,11 @@ def disagreements(source):
 
 
 def growing_cache(source):
-    from sharktank_like.runtime import pages
+    from sharktank_like.runtime import generation
 
     llm, options = load(source), {"max_new_tokens": 70, "temperature": 1, "seed": RANK}
     expected = llm.generate(PROMPT, ignore_eos=True, **options)
-    pages.NEW_TOKENS_AT_FIRST = 0
+    generation.NEW_TOKENS_AT_FIRST = 0
     assert llm.generate(PROMPT, ignore_eos=True, **options) == expected
     assert llm.logits(PROMPT)[-1].argmax() == llm.generate(PROMPT, **OPTIONS)[0]
 

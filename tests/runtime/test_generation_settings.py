@@ -100,7 +100,7 @@ def test_settings_in_a_gguf(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(gguf.GGUFWriter, "write_header_to_file", with_settings)
     write_gguf(llama, tmp_path / "m.gguf")
     found = Model.of(stl.load(tmp_path / "m.gguf")).generation_config
-    assert found == {"temperature": 0.6, "repetition_penalty": 1.3}
+    assert found == {"temperature": 0.6, "repetition_penalty": 1.3, "do_sample": True}
 
 
 @pytest.mark.parametrize(

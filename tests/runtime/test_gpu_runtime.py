@@ -95,10 +95,10 @@ def test_tensor_parallelism_uses_each_gpus_own_context(mock, two_gpus, two_block
 def test_a_cache_grows_on_each_gpu(mock, two_gpus, two_blocks, driver, tmp_path):
     script = """
 import sharktank_like as stl
-from sharktank_like.runtime import pages
+from sharktank_like.runtime import generation
 folder, driver = sys.argv[1:]
 interpret(folder, driver=driver)
-pages.NEW_TOKENS_AT_FIRST = 0
+generation.NEW_TOKENS_AT_FIRST = 0
 for n, token in enumerate(stl.LLM(folder).stream(range(2, 34), max_new_tokens=2, ignore_eos=True)):
     print(token)
     note(f"token{n}", driver)

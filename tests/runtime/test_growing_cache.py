@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import sharktank_like as stl
-from sharktank_like.runtime import memory, pages
+from sharktank_like.runtime import generation, memory
 from tests.helpers.common import edited_copy, random_tokens
 
 PROMPTS = [random_tokens(length, seed=length) for length in (3, 31, 1, 33, 8)]
@@ -32,13 +32,13 @@ def growths(llm, monkeypatch):
 def test_growing_does_not_change_the_tokens(llm, growths, monkeypatch):
     expected = llm.generate(PROMPTS, max_new_tokens=70, ignore_eos=True)
     assert growths == []
-    monkeypatch.setattr(pages, "NEW_TOKENS_AT_FIRST", 0)
+    monkeypatch.setattr(generation, "NEW_TOKENS_AT_FIRST", 0)
     assert llm.generate(PROMPTS, max_new_tokens=70, ignore_eos=True) == expected
     assert growths
 
 
 def test_it_doubles_up_to_what_the_request_can_use(llm, growths, monkeypatch):
-    monkeypatch.setattr(pages, "NEW_TOKENS_AT_FIRST", 0)
+    monkeypatch.setattr(generation, "NEW_TOKENS_AT_FIRST", 0)
     llm.generate([5], max_new_tokens=130, ignore_eos=True)
     assert growths == [4, 6]
 
@@ -47,7 +47,7 @@ def test_it_doubles_up_to_what_the_request_can_use(llm, growths, monkeypatch):
 def test_the_pages_of_a_finished_row_are_used_again(llm, growths, monkeypatch):
     prompts = [random_tokens(158), [5]]  # the first soon reaches the end of the context
     expected = [llm.generate(prompt, max_new_tokens=70, ignore_eos=True) for prompt in prompts]
-    monkeypatch.setattr(pages, "NEW_TOKENS_AT_FIRST", 3)
+    monkeypatch.setattr(generation, "NEW_TOKENS_AT_FIRST", 3)
     assert llm.generate(prompts, max_new_tokens=70, ignore_eos=True) == expected
     assert growths == []
 
@@ -66,6 +66,6 @@ def test_an_allocation_that_fails_is_named(llm):
 def test_it_does_not_grow_into_memory_that_is_not_there(llm, monkeypatch, tmp_path):
     (tmp_path / "meminfo").write_text("MemTotal:  900 kB\nMemAvailable:    1 kB\n")
     monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
-    monkeypatch.setattr(pages, "NEW_TOKENS_AT_FIRST", 0)
+    monkeypatch.setattr(generation, "NEW_TOKENS_AT_FIRST", 0)
     with pytest.raises(stl.InputError, match=r"out of memory .*1.0 KiB are available"):
         llm.generate([5], ignore_eos=True)

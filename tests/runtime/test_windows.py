@@ -8,7 +8,7 @@ import torch
 import sharktank_like as stl
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.models.decoder import Model
-from sharktank_like.runtime import pages
+from sharktank_like.runtime import generation
 from tests.helpers.common import error, random_tokens, reference_logits
 from tests.helpers.families import write
 
@@ -31,7 +31,7 @@ def test_the_cache_stops_growing(name, pool, tmp_path, monkeypatch):
     llm = stl.LLM(replace(model, decoder=replace(model.decoder, window_cache=True)).to_dataset())
     seen, expected = page_counts(llm, monkeypatch), reference_logits(folder, tokens)
     assert error(llm.logits(tokens), expected) < 1e-4
-    monkeypatch.setattr(pages, "NEW_TOKENS_AT_FIRST", 0)
+    monkeypatch.setattr(generation, "NEW_TOKENS_AT_FIRST", 0)
     new = llm.generate(tokens, max_new_tokens=40, ignore_eos=True)
     best = reference_logits(folder, tokens + new)[len(tokens) - 1 : -1].argmax(-1)
     assert best.equal(torch.tensor(new))

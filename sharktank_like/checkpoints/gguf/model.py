@@ -98,10 +98,11 @@ def _with_rotary_factors(block: Block, factors: torch.Tensor) -> Block:
 
 
 def _read_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    return {  # the file's floats have 32 bits
+    settings = {  # the file's floats have 32 bits
         _SAMPLING_NAMES.get(key, key): float(f"{value:.7g}") if isinstance(value, float) else value
         for key, value in under("general.sampling.", metadata).items()
     }
+    return settings | ({"do_sample": True} if settings.get("temperature") else {})
 
 
 def _find_names(decoder: Decoder, stored: Collection[str], is_paired: bool) -> dict[str, Place]:

@@ -1,0 +1,141 @@
+"""Continuous batching: requests join and leave between steps, and share one cache.
+
+A prompt is always computed by prefill, and a new token by decode, whose sums differ in their last
+bits. So neither the prefix cache nor starting over can change an answer.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from sharktank_like.runtime.calls import Call, Engine, Kind, Scores, Span
+from sharktank_like.runtime.pages import PagedCache, prefix_keys
+from sharktank_like.runtime.request import Delta, Request
+from sharktank_like.support.errors import InputError
+
+
+class Scheduler:
+    def __init__(
+        self, engine: Engine, cache: PagedCache, most_running: int, *, is_serving: bool = False
+    ) -> None:
+        """Every request must fit the cache by itself.
+
+        When serving, decode steps do not wait for a whole prompt, and no request affects another.
+        """
+        self.engine, self.cache, self._limits = engine, cache, engine.limits
+        self._most_running, self._is_serving = most_running, is_serving
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        """The oldest first."""
+        self.preemptions = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.waiting and not self.running
+
+    def add(self, request: Request) -> None:
+        request.pages, request.computed = {}, 0
+        if not self._limits.mixes_tokens:
+            request.keys = prefix_keys(request.tokens[: request.prompt_length], self._limits.stride)
+        self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        for queue in (self.waiting, self.running):
+            if request in queue:
+                queue.remove(request)
+        self.cache.release(request.pages)
+
+    def step(self) -> Iterator[tuple[Request, Delta]]:
+        """A chunk of the prompts that are being read, and then a token for each other request."""
+        self._admit()
+        reading = [r for r in self.running if r.computed < r.prompt_length]
+        writing = [r for r in self.running if r.computed >= r.prompt_length]
+        if self._is_serving or not reading:
+            yield from self._feed_all("decode", writing)
+        yield from self._feed_all("prefill", reading)
+
+    def _admit(self) -> None:
+        """Few prompts are read at a time, so that later ones find their prefixes in the cache."""
+        while self.waiting and len(self.running) < self._most_running:
+            reading = sum(request.computed < request.prompt_length for request in self.running)
+            if reading >= self._rows("prefill"):
+                return
+            request = self.waiting[0]
+            # The last token of a prompt is computed again, for its logits.
+            usable = (request.prompt_length - 1) // self._limits.stride
+            keys = [] if request.has_prompt_to_score else request.keys[:usable]
+            reused = self.cache.admit(request.pages, keys, len(request.tokens))
+            if reused is None:
+                return
+            request.computed = reused
+            request.reused = request.reused if request.new_tokens else reused
+            self.running.append(self.waiting.popleft())
+
+    def _rows(self, kind: Kind) -> int:
+        most = self._limits.batch_size(kind, self._most_running)
+        return 1 if self._is_serving and self._limits.mixes_tokens else most
+
+    def _feed_all(self, kind: Kind, requests: list[Request]) -> Iterator[tuple[Request, Delta]]:
+        batches: dict[Kind, dict[Request, Span]] = {kind: {}, "score": {}}
+        for request in requests:
+            stop = self._end_of_chunk(request) if kind == "prefill" else request.computed + 1
+            if self._make_room(request, stop):
+                is_cut = self._limits.top_k is not None and request.needs_all_logits
+                new = request.tokens[request.computed : stop]
+                span = Span.of(new, request.computed, request.pages)
+                batches["score" if is_cut or request.has_prompt_to_score else kind][request] = span
+        for own, spans in batches.items():
+            items = list(spans.items())
+            while items:
+                rows = self._rows(own)
+                yield from self._feed(own, items[:rows])
+                items = items[rows:]
+
+    def _end_of_chunk(self, request: Request) -> int:
+        stop = min(request.computed + self._limits.tokens_per_prefill, request.prompt_length)
+        last_page = (request.prompt_length - 1) // self._limits.stride * self._limits.stride
+        # A state can be kept for later requests only where a call ends.
+        keeps_state = request.keys and self.cache.can_keep_a_state
+        return last_page if keeps_state and request.computed < last_page < stop else stop
+
+    def _make_room(self, request: Request, stop: int) -> bool:
+        """When pages run out, the youngest request gives back its own, and starts over later."""
+        while request in self.running:
+            if self.cache.prepare(request.pages, request.computed, stop):
+                return True
+            youngest = self.running.pop()
+            self.cache.release(youngest.pages)
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+        return False
+
+    def _feed(
+        self, kind: Kind, batch: Sequence[tuple[Request, Span]]
+    ) -> list[tuple[Request, Delta]]:
+        size, deltas = self._limits.batch_size(kind, len(batch)), []
+        call = Call.of(kind, [span for _, span in batch], size, self._limits.stride)
+        best_only = kind != "score" and all(request.takes_the_best for request, _ in batch)
+        scores = self.engine.run(call, self.cache.storage, best_only=best_only)
+        for row, (request, span) in enumerate(batch):
+            request.computed += len(span.tokens)
+            if span.start < request.prompt_length:
+                self.cache.remember(request.pages, request.keys, span.start, request.computed)
+            try:
+                delta = self._read(request, span, scores, row)
+            except InputError as error:
+                if not self._is_serving:
+                    raise
+                delta = Delta(error=error)
+            if delta is not None:
+                deltas.append((request, delta))
+                if delta.is_last:
+                    self.remove(request)
+        return deltas
+
+    def _read(self, request: Request, span: Span, scores: Scores, row: int) -> Delta | None:
+        logits = scores.logits[row, : len(span.tokens)]
+        if request.has_prompt_to_score:
+            request.score_prompt(logits, span.start)
+        if request.computed < len(request.tokens):
+            return None
+        ids = None if scores.token_ids is None else scores.token_ids[row, 0]
+        return request.advance(logits[-1], ids, self.engine.agree_on)
