@@ -66,7 +66,19 @@ def by_size(x):
     return x / length**0.5, torch.ones(length, length).tril(), places * length, x.flatten(0, 1)
 
 
+def picking(x):
+    rows, best = torch.arange(x.shape[0]), x[..., 0].argmax(-1)
+    cube = x.unflatten(-1, (4, 4))
+    return (
+        x[rows, best],
+        x[rows, :, -1 - best % 16],
+        cube[:, best, best % 4],
+        cube[:, best, :, rows % 4],
+    )
+
+
 CODE = {
+    "picking": picking,
     "slices": lambda x: torch.cat([x + x, x[..., ::2], x.flip(1), x[:, -1:].expand_as(x)], -1),
     "in place": in_place,
     "by size": by_size,

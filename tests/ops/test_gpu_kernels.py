@@ -53,7 +53,7 @@ def run(tmp_path):
 def in_fp8(theta):
     quantizer, leaves = stl.DynamicScaledQuantizer(dtype=FP8), theta.flatten()
     for name, leaf in theta.flatten().items():
-        if len(leaf.shape) > 1 and "gate_inp" not in name:
+        if name.endswith("weight") and len(leaf.shape) > 1 and "gate_inp" not in name:
             leaves[name] = quantizer.quantize(leaf.dequantize())
             leaves[name.replace("weight", "q_input")] = quantizer
     return stl.Theta(leaves)

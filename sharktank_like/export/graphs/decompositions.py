@@ -36,6 +36,7 @@ def decompositions_for(target: Target) -> Table:
         aten.conv1d.default: _convolution,
         aten.conv2d.default: _convolution,
         aten.conv3d.default: _convolution,
+        aten.index.Tensor: _index,
         aten.scaled_dot_product_attention.default: functools.partial(_attention, target),
     }
 
@@ -85,6 +86,26 @@ def _convolution(
 
 def _along(axis: int, count: int, rank: int) -> Tensor:
     return torch.arange(count)[tuple(slice(None) if n == axis else None for n in range(rank))]
+
+
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """Turbine cannot broadcast two indices along one free size, so we make one index of them."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    free = [
+        axis - index.dim()
+        for index in given.values()
+        for axis, size in enumerate(index.shape)
+        if not isinstance(size, int)
+    ]
+    if len(free) == len(set(free)) or any(index.dtype == torch.bool for index in given.values()):
+        return NotImplemented
+    joined = torch.zeros((), dtype=torch.int64)
+    for axis, index in given.items():
+        joined = joined * x.shape[axis] + torch.where(index < 0, index + x.shape[axis], index)
+    # The result's axes take the place of the indexed ones if those are neighbours, or else lead.
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    x = x.movedim(list(given), list(range(first, first + len(given))))
+    return aten.index(x.flatten(first, first + len(given) - 1), [*[None] * first, joined])
 
 
 def _attention(
