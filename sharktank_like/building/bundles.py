@@ -19,7 +19,7 @@ from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.checkpoints.hf.modules import is_torch_module
 from sharktank_like.checkpoints.sources import Source
 from sharktank_like.export.exporter import export_model
-from sharktank_like.export.targets import choose_target
+from sharktank_like.export.targets import choose_target, resolve_target
 from sharktank_like.models.decoder import Model
 from sharktank_like.ops.kernels import triton
 from sharktank_like.ops.registry import Target
@@ -67,7 +67,7 @@ def build(
         )
     own.refuse_for_decoder()
     if "bs_decode" not in options and not export.skip_decode:
-        is_gpu = choose_target(export.target, export.gpu_kernels).backend != "cpu"
+        is_gpu = resolve_target(export.target).backend != "cpu"
         export = replace(export, bs_decode=GPU_BATCH_SIZES if is_gpu else CPU_BATCH_SIZES)
 
     with staged(output) as folder:

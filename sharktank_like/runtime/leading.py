@@ -57,7 +57,7 @@ class Leader(Engine):
 
 def follow(engine: DistributedEngine) -> None:
     """Until the leader dismisses it."""
-    cache = None
+    cache: Any = None
     while True:
         match json.loads(bytes(engine.channel.receive(0))):
             case ["new_cache", counts]:

@@ -149,7 +149,7 @@ class LLM:
                 )
                 is_text = isinstance(prompt, str) or options.stop
                 tokenizer = require_tokenizer(self.tokenizer) if is_text else self.tokenizer
-                texts = tokenizer and tokenizer.detokenizer(tokens)
+                texts = tokenizer.detokenizer(tokens) if tokenizer else None
                 requests.append(
                     self._request(tokens, options, sampling, texts, draws[tuple(tokens)])
                 )

@@ -71,8 +71,8 @@ class Answer:
         unfinished = len(self._choices)
         while unfinished:
             number, delta = await job.deltas.get()
-            if delta.error is not None:
-                raise ApiError.of(delta.error)
+            if (error := delta.error) is not None:
+                raise error if isinstance(error, ApiError) else ApiError(500, str(error))
             unfinished -= delta.is_last
             if chunk := self._choices[number].add(delta):
                 yield {"index": number, **chunk}

@@ -160,7 +160,7 @@ class _Endpoint:
 def _error_response(_: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
-        error, headers = ApiError(error.status_code, error.detail), error.headers
+        headers, error = error.headers, ApiError(error.status_code, error.detail)
     refusal = ApiError.of(error)
     usual = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refusal.status)
     return JSONResponse(refusal.to_json(), refusal.status, headers or usual)
