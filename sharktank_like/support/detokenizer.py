@@ -36,8 +36,9 @@ class Detokenizer:
 
     def rest(self) -> str:
         """What is held back, for when no more tokens come."""
-        known = self._backend.decode(self._context)
-        return self._backend.decode(self._context + self._held)[len(known) :]
+        known = self._backend.decode(self._context, skip_special_tokens=False)
+        whole = self._backend.decode(self._context + self._held, skip_special_tokens=False)
+        return whole[len(known) :]
 
     def _is_shown(self, token: int) -> bool:
         """A model's vocabulary may be padded beyond its tokenizer's."""

@@ -109,7 +109,7 @@ class Script:
 
         def scripted(call, cache, *, best_only=False):
             scores = run(call, cache)
-            if call.kind == "prefill":
+            if call.kind != "decode":
                 self._start = call.seq_lens[0]
             step = call.seq_lens[0] - self._start
             scores.logits[..., self.tokens[min(step, len(self.tokens) - 1)]] += 50

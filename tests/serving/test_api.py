@@ -35,7 +35,7 @@ def tokenizer(llama):
 
 def test_the_model_is_listed(served):
     assert served.client.models.retrieve(served.model).max_model_len == 160
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, check=lambda e: e.code == "model_not_found"):
         served.complete(model="gpt-4")
 
 

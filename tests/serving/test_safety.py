@@ -36,7 +36,7 @@ def test_the_key_guards_all_but_health(llama):
     with serving(llama, api_key="sesame") as served:
         assert served.url.startswith("http://127.0.0.1:")
         assert served.complete().choices
-        with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+        with pytest.raises(openai.AuthenticationError, check=lambda e: e.code == "invalid_api_key"):
             served.client.with_options(api_key="sesam").models.list()
         served.key = "é"
         paths = ("/health", "/metrics", "/v1/models", "/v1/models/x")
@@ -97,7 +97,7 @@ def test_the_cache_bounds_the_context(llama, caplog):
     with serving(llama, pages=3) as served:
         assert "limits the context to 64 tokens" in caplog.text
         assert served.complete([5] * 64, max_tokens=1).usage.total_tokens == 65
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError, check=lambda e: e.code == "context_length_exceeded"):
             served.complete([5] * 64, max_tokens=2)
 
 
