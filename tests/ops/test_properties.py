@@ -18,8 +18,8 @@ from sharktank_like import ops
 from sharktank_like.models.step import Step
 from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.checks import FLOATS
-from sharktank_like.ops.experts import Weighting
-from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry
+from sharktank_like.ops.experts import Groups, Weighting
+from sharktank_like.ops.paging import Batch, LayerCache, PageGeometry, StateGeometry
 from sharktank_like.ops.registry import Op
 from sharktank_like.ops.tokenwise import Activation
 from sharktank_like.types.quantizers import CODE_TYPES
@@ -27,7 +27,7 @@ from sharktank_like.validation.layer import run_layer
 from sharktank_like.validation.local import LocalComparison
 from sharktank_like.validation.report import Findings
 from sharktank_like.validation.tolerances import unwritten_cache
-from tests.helpers.common import FP8
+from tests.helpers.common import FP8, slow_but
 from tests.helpers.layouts import LAYOUTS, random_tensor
 
 BACKENDS = {"cpu": ("cpu", None), "gpu": ("gfx950", "portable"), "triton": ("sm_90", "triton")}
@@ -53,6 +53,9 @@ def optional(strategy):
 
 
 ROWS = st.lists(sizes(9), max_size=3).map(tuple)
+SEQUENCES = st.lists(
+    st.tuples(st.sampled_from(range(150)), st.integers(0, 3)), min_size=1, max_size=3
+).map(tuple)
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,73 @@ class Tokenwise:
             tap(name, result)
         copies = tap("spread", ops.spread(y, self.k, shares if self.is_gated else None))
         return ops.mix(copies, shares if self.has_bias else None)
+
+
+@dataclass(frozen=True)
+class Gating:
+    rows: tuple[int, ...]
+    heads: int
+    size: int
+    k: int
+    cap: float | None
+    dtype: torch.dtype
+
+    def inputs(self):
+        width = self.heads * self.size
+        leaves = {"factors": torch.randn(width), "biases": torch.randn(width, width)}
+        matrices = {"a": (width, width), "b": (3, width), "heads": (self.heads, 5, self.size)}
+        leaves |= {name: torch.randn(shape).to(self.dtype) for name, shape in matrices.items()}
+        return leaves, {"x": torch.randn(2, *self.rows, width).to(self.dtype)}, None
+
+    def __call__(self, x, theta, step):
+        tap, factors, k = step.tap, theta.tensor("factors"), min(self.k, self.size)
+        _, y = ops.fused_linear(x, [theta.tensor("b"), theta.tensor("a")], [None, None])
+        y, logit = tap("y", y), ops.token_amax(x)
+        tap("scale", ops.scale(y, 0.7, self.cap))
+        tap("gate", ops.gate(y, x))
+        tap("token_gate", ops.gate(y, logit))
+        tap("clamped_swiglu", ops.clamped_swiglu(y, x, 1.7, 1.5))
+        tap("normalize", ops.normalize(y, tap("squares", ops.mean_square(y, 9)), factors, 1e-2))
+        tap("head_linear", ops.head_linear(y, theta.tensor("heads")))
+        scores = tap("biased_scores", ops.biased_scores(x, factors))
+        scores = ops.limit_groups(scores, Groups(self.heads, 1, min(2, self.size)))
+        weights, experts = ops.route(x, k, "sigmoid_normalized", scores, 2.5, factors)
+        tap("route", weights)
+        copies = ops.expert_bias(ops.spread(y, k), experts, theta.tensor("biases"))
+        return ops.keep_rows(tap("expert_bias", copies), ops.renumber(experts, 1), self.size)
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    sequences: tuple[tuple[int, int], ...]
+    """As in `Paged`."""
+    length: int
+    keys: tuple[int, int]
+    """Their heads, and a head's size."""
+    group: int
+    value_dim: int
+    history: int
+    dtype: torch.dtype
+
+    def inputs(self):
+        (heads, dim), count = self.keys, len(self.sequences)
+        shape = StateGeometry(1, heads * self.group, heads, dim, self.value_dim, self.history)
+        starts, padding = map(torch.tensor, zip(*self.sequences, strict=True))
+        table = 1 + torch.randperm(count)[:, None]
+        batch = Batch(starts, starts + (self.length - padding).clamp(min=0), table)
+        leaves = {"taps": torch.randn(shape.channels, self.history + 1)}
+        leaves |= {"rates": -torch.rand(shape.head_count), "biases": torch.randn(shape.head_count)}
+        for name in "ab":
+            leaves[name] = (torch.randn(shape.head_count, shape.channels) / 4).to(self.dtype)
+        x = torch.randn(count, self.length, shape.channels).to(self.dtype)
+        pages = torch.randn(1 + count, shape.page_elements)
+        return leaves, {"x": x, **batch._asdict(), "cache": pages}, shape
+
+    def __call__(self, x, theta, step):
+        tap, (taps, rates, biases) = step.tap, map(theta.tensor, ("taps", "rates", "biases"))
+        a, b = ops.fused_linear(x, [theta.tensor("a"), theta.tensor("b")], [None, None])
+        a, b, y = tap("a", a), tap("b", b), tap("conv", ops.causal_conv(x, taps, *step.state()))
+        return ops.delta_rule(y, a, b, rates, biases, *step.state())
 
 
 @dataclass(frozen=True)
@@ -212,6 +282,25 @@ CASES = {
         k=sizes(3),
         quantizer=QUANTIZERS,
     ),
+    "gating": st.builds(
+        Gating,
+        rows=ROWS,
+        heads=sizes(4),
+        size=sizes(20),
+        k=sizes(3),
+        cap=st.sampled_from([None, 2.0]),
+        dtype=st.sampled_from(FLOATS),
+    ),
+    "recurrent": st.builds(
+        Recurrent,
+        sequences=SEQUENCES,
+        length=st.just(1) | sizes(40),
+        keys=st.tuples(sizes(3), sizes(20)),
+        group=sizes(3),
+        value_dim=sizes(20),
+        history=sizes(4),
+        dtype=st.sampled_from(FLOATS),
+    ),
     "products": st.builds(
         Products,
         rows=ROWS,
@@ -227,9 +316,7 @@ CASES = {
     ),
     "paged": st.builds(
         Paged,
-        sequences=st.lists(
-            st.tuples(st.sampled_from(range(150)), st.integers(0, 3)), min_size=1, max_size=3
-        ).map(tuple),
+        sequences=SEQUENCES,
         length=st.just(1) | sizes(40),
         geometry=st.builds(
             PageGeometry,
@@ -268,7 +355,7 @@ def prepared(case):
     if geometry is None:
         return theta, arguments, Step()
     batch = Batch(*(arguments[name] for name in Batch._fields))
-    return theta, arguments, Step(batch, LayerCache(arguments["cache"].clone(), geometry, 0))
+    return theta, arguments, Step(batch, geometry.layer_in(arguments["cache"].clone(), 0))
 
 
 def compare(case, backend):
@@ -290,7 +377,7 @@ def compare(case, backend):
 
 @pytest.mark.parametrize("count", [2, pytest.param(6, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize("kind", slow_but(["tokenwise", "products", "paged"], CASES))
 def test_kernels_match_their_definitions(kind, backend, count):
     @examples(count)
     @given(CASES[kind])
@@ -304,7 +391,7 @@ def test_the_cases_call_every_op(monkeypatch):
     called, call = set(), Op.__call__
     monkeypatch.setattr(Op, "__call__", lambda op, *a: called.add(op.name) or call(op, *a))
 
-    @examples(30)
+    @examples(60)
     @given(st.one_of(*CASES.values()))
     def run_eager(case):
         theta, arguments, step = prepared(case)
