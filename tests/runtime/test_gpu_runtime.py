@@ -14,6 +14,7 @@ from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.devices import runtime_tool
 from tests.helpers.common import SMOLLM, compiled, error, slow_but, write_llama
 from tests.helpers.mock_gpu import HOST, NAMES, MockGpu
+from tests.helpers.serving import serving
 
 PROMPT = [5, 6, 7, 8]
 WRITE_COMBINED = 4
@@ -54,6 +55,22 @@ def generate(mock, folder, source, device, tolerance=5e-3, **variables):
     assert error(torch.tensor(logits), eager.logits(PROMPT)) < tolerance
     assert tokens == eager.generate(PROMPT, max_new_tokens=6, ignore_eos=True)
     return run
+
+
+@pytest.mark.slow
+def test_a_gpu_bundle_is_served(mock, one_block, tmp_path):
+    bundle = compiled(one_block, tmp_path, target="h100", bs_decode=(1, 16), max_seq_len=64)
+    script = """
+from tests.helpers.serving import serving
+interpret(sys.argv[1])
+with serving(sys.argv[1]) as served:
+    for choice in served.complete([[5, 6, 7], [9] * 40], max_tokens=3, logprobs=0).choices:
+        print(choice.logprobs.token_logprobs)
+"""
+    got = list(map(json.loads, mock.run(script, bundle).out.splitlines()))
+    with serving(one_block) as eager:
+        expected = eager.complete([[5, 6, 7], [9] * 40], max_tokens=3, logprobs=0).choices
+    assert error(got, [choice.logprobs.token_logprobs for choice in expected]) < 0.02
 
 
 def assert_steady(run):

@@ -97,7 +97,9 @@ def test_the_cache_bounds_the_context(llama, caplog):
     with serving(llama, pages=3) as served:
         assert "limits the context to 64 tokens" in caplog.text
         assert served.complete([5] * 64, max_tokens=1).usage.total_tokens == 65
-        with pytest.raises(openai.BadRequestError, check=lambda e: e.code == "context_length_exceeded"):
+        with pytest.raises(
+            openai.BadRequestError, check=lambda e: e.code == "context_length_exceeded"
+        ):
             served.complete([5] * 64, max_tokens=2)
 
 

@@ -1,0 +1,1 @@
+"""The server: its speed beside llama-server, its endurance, and lm-evaluation-harness."""
