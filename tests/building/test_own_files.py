@@ -130,7 +130,7 @@ def test_advice_to_rebuild_names_a_new_folder(llama, fp8_bundle, tmp_path, comma
 
 def test_a_failed_build_goes_beside_somebody_elses_folder(bare, tmp_path, monkeypatch):
     failed = Report((Check("head", "output", "score_bs1", 1.0, 0.1),))
-    monkeypatch.setattr(building, "_compile", lambda *_: None)
+    monkeypatch.setattr(building, "compile_step", lambda *_: None)
     monkeypatch.setattr(building, "_validate", lambda *_: failed)
     mine = add(tmp_path / "out.failed", "manifest.json")
     with pytest.raises(stl.ValidationError, match=r"out\.failed-2"):
