@@ -18,6 +18,7 @@ from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.memory import describe_cache, memory_for, require_host_memory
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
+from sharktank_like.types.quantizers import DynamicScaledQuantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf
 from sharktank_like.types.theta import Theta
 
@@ -58,6 +59,10 @@ class EagerEngine(Engine):
             _STRIDE,
             {"prefill": (1,), "decode": _BATCH_SIZES, "score": (1,)},
             pools={pool: plan.reach(pool) for pool in plan.pools},
+            mixes_tokens=any(
+                isinstance(leaf, DynamicScaledQuantizer) and leaf.per == "tensor"
+                for leaf in model.theta.flatten().values()
+            ),
         )
 
     def new_cache(self, page_counts: PageCounts) -> Caches:

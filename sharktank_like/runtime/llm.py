@@ -167,7 +167,7 @@ class LLM:
             if is_open:
                 room = self._engine.limits.room_after(len(tokens))
                 options = replace(options, max_new_tokens=room)
-            request = self._request(tokens, options, sampling, tokenizer.detokenizer([]), 0)
+            request = self._request(tokens, options, sampling, tokenizer.reply_detokenizer(), 0)
 
         def steps() -> Steps:
             yield from generate(self._engine, [request], self._kept)

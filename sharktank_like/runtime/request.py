@@ -21,6 +21,10 @@ class Guide(Protocol):
     @property
     def is_complete(self) -> bool: ...
 
+    @property
+    def suspends_stop(self) -> bool:
+        """Whether stop strings do not count now, as inside a tool call."""
+
     def restrict(self, logits: Floats) -> Floats: ...
 
     def accept(self, token: int) -> None: ...
@@ -110,15 +114,19 @@ class Request:
         self.tokens.append(token)
         count, is_end = self.top_logprobs, token in self.end_tokens
         logprob = None if count is None else logprob_of(token, logits, count)
-        text = "" if is_end or not self.detokenizer else self.stop.add(self.detokenizer.add(token))
         if self.guide is not None and not is_end:
             self.guide.accept(token)
+        text = "" if is_end or not self.detokenizer else self._cut(self.detokenizer.add(token))
         has_ended = is_end or self.stop.found or (self.guide is not None and self.guide.is_complete)
         if has_ended or len(self.tokens) == self.final_length:
-            text += self.stop.add(self.detokenizer.rest() if self.detokenizer else "")
+            text += self._cut(self.detokenizer.rest() if self.detokenizer else "")
             text += self.stop.rest()
             self.finish_reason = "stop" if has_ended or self.stop.found else "length"
         return Delta(None if is_end else token, text, logprob, self.finish_reason)
+
+    def _cut(self, piece: str) -> str:
+        is_suspended = self.guide is not None and self.guide.suspends_stop
+        return self.stop.rest() + piece if is_suspended else self.stop.add(piece)
 
     def _shaped(self, logits: Floats, ids: Integers | None) -> Floats:
         logits = self.sampling.penalize(logits, ids, self.tokens)

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from sharktank_like.serving.bodies import Body, ChatBody
 from sharktank_like.serving.choices import Choice, Json
-from sharktank_like.serving.errors import ApiError
+from sharktank_like.serving.errors import ApiError, SchemaError
 from sharktank_like.serving.worker import Job, Worker
 
 HUNG_UP = 499
@@ -72,7 +72,8 @@ class Answer:
         while unfinished:
             number, delta = await job.deltas.get()
             if (error := delta.error) is not None:
-                raise error if isinstance(error, ApiError) else ApiError(500, str(error))
+                status = 400 if isinstance(error, SchemaError) else 500
+                raise error if isinstance(error, ApiError) else ApiError(status, str(error))
             unfinished -= delta.is_last
             if chunk := self._choices[number].add(delta):
                 yield {"index": number, **chunk}

@@ -79,9 +79,8 @@ class Api:
             await running
         self._threads.shutdown()
 
-    async def _health(self, request: Request) -> Response:
-        if self._worker.failure is not None:
-            return _error_response(request, self._worker.failure)
+    async def _health(self, _: Request) -> Response:
+        self._worker.require_alive()
         return JSONResponse({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:

@@ -67,7 +67,7 @@ class Body(Record):
     response_format: ResponseFormat = ResponseFormat(type="text")
     # Other open servers have these three too.
     top_k: int | None = Field(None, ge=-1)
-    repetition_penalty: float | None = Field(None, gt=0)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     ignore_eos: bool = False
     # These change no answer.
     user: Any = None
@@ -122,6 +122,7 @@ class Message(Record):
     name: str | None = None
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
     annotations: Any = None
     parsed: Any = None

@@ -10,7 +10,6 @@ from sharktank_like.runtime.request import Delta, Request
 from sharktank_like.runtime.sampling import Logprob
 from sharktank_like.serving.spelling import Spelling
 from sharktank_like.serving.tool_calls import Splitter
-from sharktank_like.serving.tool_formats import ToolFormat
 
 Json = dict[str, Any]
 
@@ -75,13 +74,12 @@ class ChatChoice(Choice):
         self,
         request: Request,
         spelling: Spelling,
-        form: ToolFormat | None = None,
         splitter: Splitter | None = None,
         names: Collection[str] = (),
     ) -> None:
-        """The last three are for a reply that may call tools."""
+        """The last two are for a reply that may call tools."""
         super().__init__(request, spelling)
-        self._form, self._splitter, self._names = form, splitter, names
+        self._splitter, self._names = splitter, names
 
     def whole(self) -> Json:
         last = self._chunks[-1]
@@ -96,10 +94,10 @@ class ChatChoice(Choice):
     def _chunk(self, delta: Delta) -> Json:
         change: Json = {} if self._chunks else {"role": "assistant"}
         text, reason = delta.text, delta.finish_reason and str(delta.finish_reason)
-        if self._form and self._splitter:
+        if self._splitter:
             text = self._splitter.add(text)
             if delta.is_last:
-                calls = self._form.parse(self._splitter.calls)
+                calls = self._splitter.form.parse(self._splitter.calls)
                 if calls and all(name in self._names for name, _ in calls):
                     change["tool_calls"] = [_call(n, *call) for n, call in enumerate(calls)]
                     reason = "tool_calls" if reason == "stop" else reason

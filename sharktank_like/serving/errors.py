@@ -7,6 +7,10 @@ from pydantic import ValidationError
 from sharktank_like.support.errors import InputError
 
 
+class SchemaError(InputError):
+    """The request is at fault, even if that shows only while its answer is written."""
+
+
 class ApiError(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None

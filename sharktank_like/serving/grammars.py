@@ -11,6 +11,7 @@ import numpy as np
 
 from sharktank_like.runtime.calls import Engine, Floats
 from sharktank_like.runtime.llm import require_tokenizer
+from sharktank_like.serving.errors import SchemaError
 from sharktank_like.support.errors import InputError
 
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -22,11 +23,11 @@ def json_rule(schema: dict[str, Any]) -> str:
 
 
 class GrammarGuide:
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: llguidance.LLMatcher, *, suspends_stop: bool = False) -> None:
+        self._matcher, self.suspends_stop = matcher, suspends_stop
 
-    def copy(self) -> "GrammarGuide":
-        return GrammarGuide(self._matcher.deep_copy())
+    def copy(self, *, suspends_stop: bool = False) -> "GrammarGuide":
+        return GrammarGuide(self._matcher.deep_copy(), suspends_stop=suspends_stop)
 
     @property
     def is_complete(self) -> bool:
@@ -48,7 +49,7 @@ class GrammarGuide:
     def check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0][:300]
-            raise InputError(f"this schema cannot be enforced: {cause}")
+            raise SchemaError(f"this schema cannot be enforced: {cause}")
 
 
 class Grammars:
@@ -61,8 +62,15 @@ class Grammars:
         """`rules` are in Lark's syntax."""
         grammar = llguidance.LLMatcher.grammar_from_lark("\n".join(rules))
         guide = GrammarGuide(llguidance.LLMatcher(self._vocabulary, grammar, log_level=0))
-        guide.check()
+        guide.restrict(np.zeros(1, np.float32))  # some faults show only in the first mask
         return guide
+
+    def can_enforce(self, schema: dict[str, Any]) -> bool:
+        try:
+            self.compile([f"start: {json_rule(schema)}"])
+        except SchemaError:
+            return False
+        return True
 
     def literal(self, text: str) -> str:
         """llguidance matches a special token only by its number."""

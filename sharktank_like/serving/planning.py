@@ -16,8 +16,13 @@ from sharktank_like.serving.choices import ChatChoice, Choice, TextChoice
 from sharktank_like.serving.errors import ApiError
 from sharktank_like.serving.grammars import GrammarGuide, Grammars, json_rule
 from sharktank_like.serving.spelling import Spelling
-from sharktank_like.serving.tool_calls import OptionalCalls, Splitter, call_rules
-from sharktank_like.serving.tool_formats import ToolFormat, in_plain_messages, learn_format
+from sharktank_like.serving.tool_calls import OptionalCalls, Splitter, call_rules, schema_of
+from sharktank_like.serving.tool_formats import (
+    OUR_TAGS,
+    ToolFormat,
+    in_plain_messages,
+    learn_format,
+)
 from sharktank_like.support.detokenizer import Detokenizer
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
@@ -66,7 +71,7 @@ class Planner:
             return self._replies_with_tools(body, functions, tokens, count, top)
         guide, choices = self._format_guide(body), list[Choice]()
         for draw in range(body.n):
-            texts, own = self._tokenizer.detokenizer([]), guide and guide.copy()
+            texts, own = self._tokenizer.reply_detokenizer(), guide and guide.copy()
             request = self._request(body, tokens, count, draw, texts, own, top)
             choices.append(ChatChoice(request, self._spelling))
         return choices
@@ -81,37 +86,40 @@ class Planner:
     ) -> list[Choice]:
         form, grammars, may_answer = self._tool_format, self._grammars, body.tool_choice == "auto"
         several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
-        rules, answer = call_rules(grammars, form, functions, several=several), _answer_rule(body)
+        schemas = {f.name: schema_of(f, grammars, is_forced=not may_answer) for f in functions}
+        rules, answer = call_rules(grammars, form, schemas, several=several), _answer_rule(body)
         start = ["start: calls | answer", answer] if may_answer and answer else ["start: calls"]
         calls, is_free = grammars.compile([*start, *rules]), may_answer and not answer
         shown = grammars.special_tokens_in(form.write([("", "")] * 2))
-        names, choices = {function.name for function in functions}, list[Choice]()
+        before, choices = self._tokenizer.decode(tokens[-4:]), list[Choice]()
         for draw in range(body.n):
-            guide: Guide = calls.copy()
+            guide: Guide = calls.copy(suspends_stop=True)
             if is_free:
-                watched = self._tokenizer.detokenizer([], shown)
-                guide = OptionalCalls(calls.copy(), grammars, Splitter(form), watched)
-            texts = self._tokenizer.detokenizer([], shown)
+                watched = self._tokenizer.reply_detokenizer(shown)
+                guide = OptionalCalls(calls.copy(), grammars, Splitter(form, before), watched)
+            texts = self._tokenizer.reply_detokenizer(shown)
             request = self._request(body, tokens, count, draw, texts, guide, top)
-            splitter = Splitter(form, only_at_start=not is_free)
-            choices.append(ChatChoice(request, self._spelling, form, splitter, names))
+            splitter = Splitter(form, before) if is_free else Splitter(form, only_at_start=True)
+            choices.append(ChatChoice(request, self._spelling, splitter, schemas))
         return choices
 
     @cached_property
     def _tool_format(self) -> ToolFormat:
         form = learn_format(self._tokenizer)
         if not form.is_native:
-            notice("the chat template has no tool calls in JSON, so our own prompt explains them")
+            notice("the chat template shows no form of tool call that we read, so ours is used")
         return form
 
     def _chat_prompt(self, body: ChatBody) -> list[int]:
         messages = [_for_template(n, message) for n, message in enumerate(body.messages)]
         self._require_short(sum(len(message["content"]) for message in messages), "messages")
-        tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+        offered = [] if body.tool_choice == "none" else body.tools
+        tools, tags = [tool.model_dump(exclude_none=True) for tool in offered], list[str]()
         has_calls = any(message.tool_calls or message.role == "tool" for message in body.messages)
         if (tools or has_calls) and not self._tool_format.is_native:
-            messages, tools = in_plain_messages(messages, tools), []
-        return self._checked(self._tokenizer.encode_chat(messages, tools=tools or None), "messages")
+            messages, tools, tags = in_plain_messages(messages, tools), [], OUR_TAGS
+        tokens = self._tokenizer.encode_chat(messages, tools=tools or None, acting=tags)
+        return self._checked(tokens, "messages")
 
     def _format_guide(self, body: Body) -> GrammarGuide | None:
         rule = _answer_rule(body)

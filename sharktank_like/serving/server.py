@@ -26,6 +26,8 @@ from sharktank_like.support import launcher
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
 
+SECONDS_TO_READ = 60
+"""A client that reads nothing for so long is dropped, lest it hold up the shutdown."""
 _LEAST_RUNNING = 8
 _SECONDS_OF_KEEP_ALIVE = 75  # longer than clients keep a connection, so that they close it
 
@@ -72,6 +74,7 @@ def listen(options: ServeOptions) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot listen on {options.host}, port {options.port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token leaves at once
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SECONDS_TO_READ)
     if options.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
         notice(f"anyone who reaches {options.host} can use the model, as there is no --api-key")
     return listener

@@ -1,7 +1,7 @@
 """Finds where a reply turns into tool calls, and keeps those to their schemas."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from sharktank_like.runtime.calls import Floats
 from sharktank_like.serving.bodies import Function, Schema
@@ -10,25 +10,27 @@ from sharktank_like.serving.tool_formats import ToolFormat
 from sharktank_like.support.detokenizer import Detokenizer
 from sharktank_like.support.stop_strings import StopStrings
 
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_ANY_OBJECT: Schema = {"type": "object"}
+_NO_ARGUMENTS: Schema = {"properties": {}}
 
 
 class Splitter:
     """Lets a reply's text pass up to its first call, and keeps the rest."""
 
-    def __init__(self, form: ToolFormat, *, only_at_start: bool = False) -> None:
-        self._only_at_start = only_at_start or form.marker is None
-        self._search = StopStrings([form.marker or form.opening])
-        self._gave_up = False
+    def __init__(self, form: ToolFormat, before: str = "", *, only_at_start: bool = False) -> None:
+        """`before` is the end of the prompt, which may have opened the model's reasoning."""
+        self.form, self._only_at_start = form, only_at_start or form.marker is None
+        self._search = StopStrings([form.marker or form.opening[0]])
+        self._passed, self._gave_up = before, False
 
     @property
     def calls(self) -> str:
         return self._search.cut
 
     def add(self, piece: str) -> str:
-        if self._gave_up:
-            return piece
-        text = self._search.add(piece)
+        is_thinking = self._passed.rfind("<think>") > self._passed.rfind("</think>")
+        text = self.rest() + piece if self._gave_up or is_thinking else self._search.add(piece)
+        self._passed += text
         if self._only_at_start and text.strip():
             self._gave_up, text, self._search.cut = True, text + self.rest() + self.calls, ""
         return text
@@ -38,25 +40,28 @@ class Splitter:
 
 
 def call_rules(
-    grammars: Grammars, form: ToolFormat, functions: Sequence[Function], *, several: bool
+    grammars: Grammars, form: ToolFormat, schemas: Mapping[str, Schema], *, several: bool
 ) -> list[str]:
     """They define `calls`."""
     more = f"({grammars.literal(form.joint)} call)*" if several and form.joint else ""
     rules = [
         f"calls: {grammars.literal(form.opening)} call {more} {grammars.literal(form.closing)}",
-        "call: " + " | ".join(f"call_{number}" for number in range(len(functions))),
+        "call: " + " | ".join(f"call_{number}" for number in range(len(schemas))),
     ]
-    for number, function in enumerate(functions):
-        name, schema = json.dumps(function.name), _arguments_of(function)
-        rules.append(f"call_{number}: {name} {grammars.literal(form.middle)} arguments_{number}")
+    middle = grammars.literal(form.middle)
+    for number, (name, schema) in enumerate(schemas.items()):
+        rules.append(f"call_{number}: {json.dumps(name)} {middle} arguments_{number}")
         rules.append(f"arguments_{number}: {json_rule(schema)}")
     return rules
 
 
-def _arguments_of(function: Function) -> Schema:
-    """A model is not to make up arguments, unless the schema says that it may."""
-    schema = {"type": "object"} | (function.parameters or _NO_ARGUMENTS)
-    return {"additionalProperties": False} | schema if "properties" in schema else schema
+def schema_of(function: Function, grammars: Grammars, *, is_forced: bool) -> Schema:
+    """A grammar fixes the arguments' order, so a model that calls freely is not held to one."""
+    schema = _ANY_OBJECT | (function.parameters or _NO_ARGUMENTS)
+    if "properties" in schema:  # a model is not to make up arguments
+        schema = {"additionalProperties": False} | schema
+    is_enforced = function.strict or (is_forced and grammars.can_enforce(schema))
+    return schema if is_enforced else _ANY_OBJECT
 
 
 class OptionalCalls:
@@ -66,11 +71,15 @@ class OptionalCalls:
         self, calls: GrammarGuide, grammars: Grammars, splitter: Splitter, texts: Detokenizer
     ) -> None:
         self._calls, self._grammars, self._splitter, self._texts = calls, grammars, splitter, texts
-        self._has_begun = False
+        self._is_decided = self._has_begun = False
 
     @property
     def is_complete(self) -> bool:
         return self._has_begun and self._calls.is_complete
+
+    @property
+    def suspends_stop(self) -> bool:
+        return self._has_begun
 
     def restrict(self, logits: Floats) -> Floats:
         return self._calls.restrict(logits) if self._has_begun else logits
@@ -79,10 +88,11 @@ class OptionalCalls:
         if self._has_begun:
             self._calls.accept(token)
             return
-        was_text = not self._splitter.calls
         self._splitter.add(self._texts.add(token))
-        if was_text and self._splitter.calls:  # the token may reach past the marker, with anything
-            tokens = self._grammars.tokenize(self._splitter.calls)
+        text, form = self._splitter.calls, self._splitter.form
+        # Without a marker, only a function's name tells a call from other JSON.
+        if text and not self._is_decided and (form.marker or form.middle in text):
+            self._is_decided, tokens = True, self._grammars.tokenize(text)
             self._has_begun = self._calls.can_begin_with(tokens)
             for own in tokens if self._has_begun else ():
                 self._calls.accept(own)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +59,7 @@ class ToolFormat:
             if self.joint is None:
                 break
             text, before = text[end:], self.joint
-        return calls
+        return calls or ([] if self.marker else _spelled_otherwise(text))
 
 
 OURS = ToolFormat(
@@ -68,7 +69,8 @@ OURS = ToolFormat(
     "}\n</tool_call>",
     is_native=False,
 )
-"""For a template that has no tools, or whose arguments are not JSON. Many models know this one."""
+"""For a template that shows none of that shape. Many models know this one."""
+OUR_TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
 
 def learn_format(tokenizer: Tokenizer) -> ToolFormat:
@@ -105,6 +107,17 @@ def in_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
         listed = _INSTRUCTIONS.format(tools="\n".join(_dump(tool["function"]) for tool in tools))
         plain[0]["content"] = f"{listed}\n\n{plain[0]['content']}"
     return plain
+
+
+def _spelled_otherwise(text: str) -> list[tuple[str, str]]:
+    """A call that is only a JSON object varies in its spaces and its keys."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case {"name": str(name), "parameters": dict(given)}:
+                return [(name, _dump(given))]
+            case {"name": str(name), "arguments": dict(given)}:
+                return [(name, _dump(given))]
+    return []
 
 
 def _dump(value: Any) -> str:

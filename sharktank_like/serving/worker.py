@@ -35,21 +35,21 @@ class Worker:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self.metrics = scheduler, Metrics(scheduler)
-        self.failure: ApiError | None = None
+        self.failure: str | None = None
         self._orders = queue.SimpleQueue[tuple[Job, bool] | None]()
         """A job and whether it joins or leaves, or None to stop."""
         self._jobs: set[Job] = set()
-        self._cause, self._last_sign = "it has stopped", time.monotonic()
+        self._cause, self._silence = "it has stopped", 0.0
 
     async def run(self) -> None:
         """Until it is cancelled, or the thread is dead or stuck."""
         loop = asyncio.get_running_loop()
         thread = threading.Thread(target=self._work, args=(loop,), daemon=True)
-        self._last_sign = time.monotonic()
         thread.start()
         try:
             while thread.is_alive():
-                if time.monotonic() - self._last_sign > MOST_SECONDS_PER_STEP:
+                self._silence += _SECONDS_BETWEEN_CHECKS  # not the clock: we may have been paused
+                if self._silence > MOST_SECONDS_PER_STEP:
                     self._cause = f"a step has taken over {MOST_SECONDS_PER_STEP:g} seconds"
                     break
                 await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
@@ -57,14 +57,17 @@ class Worker:
             self._orders.put(None)
             await asyncio.to_thread(thread.join, MOST_SECONDS_PER_STEP)
             raise
-        self.failure = ApiError(503, f"the model's worker is dead: {self._cause}", code="dead")
+        self.failure = f"the model's worker is dead: {self._cause}"
         logger.error("error: %s", self.failure)
         for job in self._jobs:
-            job.fail(self.failure)
+            job.fail(ApiError(503, self.failure))
+
+    def require_alive(self) -> None:
+        if self.failure is not None:
+            raise ApiError(503, self.failure)
 
     def submit(self, requests: Sequence[Request]) -> Job:
-        if self.failure is not None:
-            raise self.failure
+        self.require_alive()
         job = Job(requests)
         self._jobs.add(job)
         self._orders.put((job, True))
@@ -93,7 +96,7 @@ class Worker:
         """False if the thread is to stop."""
         with suppress(queue.Empty):
             while True:
-                self._last_sign = time.monotonic()
+                self._silence = 0
                 order = self._orders.get(self._scheduler.is_idle, _SECONDS_BETWEEN_CHECKS)
                 if order is None:
                     return False

@@ -46,3 +46,27 @@ class Detokenizer:
 
     def _is_byte(self, token: int) -> bool:
         return BYTE_TOKEN.fullmatch(self._backend.id_to_token(token)) is not None
+
+
+class ChannelDetokenizer(Detokenizer):
+    """For a reply in gpt-oss's format, without the headers of its messages and its analysis."""
+
+    CHANNEL, MESSAGE, START = "<|channel|>", "<|message|>", "<|start|>"
+
+    def __init__(self, backend: Any, shown: Collection[int]) -> None:
+        super().__init__(backend, [], shown)
+        self._header: list[int] | None = None
+        self._is_analysis = False
+
+    def add(self, token: int) -> str:
+        name = self._backend.id_to_token(token)
+        if name in (self.CHANNEL, self.START):
+            self._header = []
+        elif self._header is None:
+            return "" if self._is_analysis else super().add(token)
+        elif name == self.MESSAGE:
+            self._is_analysis = self._backend.decode(self._header).startswith("analysis")
+            self._header = None
+        else:
+            self._header.append(token)
+        return ""

@@ -9,7 +9,7 @@ from typing import Any
 
 from sharktank_like.support.chat_template import TemplateFailure, render
 from sharktank_like.support.control_tokens import TypedTokens
-from sharktank_like.support.detokenizer import Detokenizer
+from sharktank_like.support.detokenizer import ChannelDetokenizer, Detokenizer
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_json, read_text
 from sharktank_like.support.outputs import write_json
@@ -82,14 +82,15 @@ class Tokenizer:
         tools: Sequence[Any] | None = None,
         documents: Sequence[Any] | None = None,
         parse_special: bool = False,
+        acting: Collection[str] = (),
     ) -> list[int]:
         """Applies the chat template; with `reply`, it ends where the assistant's turn begins.
 
-        Control tokens in what is given stay text, unless `parse_special`.
+        Control tokens in what is given stay text, unless `parse_special`, or they are `acting`.
         """
         template = self.template_for(tools)
         given = {"messages": list(map(_tidied, messages)), "tools": tools, "documents": documents}
-        control_tokens = [] if parse_special else self._control_tokens(template)
+        control_tokens = set() if parse_special else {*self._control_tokens(template)} - {*acting}
         typed = TypedTokens(control_tokens, template + json.dumps(given, ensure_ascii=False))
         marked = {name: typed.mark(value) for name, value in given.items()}
         try:
@@ -109,8 +110,14 @@ class Tokenizer:
         """Without special tokens."""
         return self.backend.decode(list(tokens))
 
-    def detokenizer(self, prompt: Sequence[int], shown: Collection[int] = ()) -> Detokenizer:
-        return Detokenizer(self.backend, prompt, shown)
+    def detokenizer(self, prompt: Sequence[int]) -> Detokenizer:
+        return Detokenizer(self.backend, prompt)
+
+    def reply_detokenizer(self, shown: Collection[int] = ()) -> Detokenizer:
+        """For the assistant's turn in a chat. `shown` are the special tokens to keep."""
+        if ChannelDetokenizer.CHANNEL in (self.chat_template or ""):
+            return ChannelDetokenizer(self.backend, shown)
+        return Detokenizer(self.backend, [], shown)
 
     @cached_property
     def backend(self) -> Any:

@@ -12,6 +12,7 @@ from hypothesis import given, strategies
 import sharktank_like as stl
 from sharktank_like.support.chat_template import TemplateFailure, render
 from sharktank_like.support.stop_strings import StopStrings
+from sharktank_like.support.tokenizer import Tokenizer
 from tests.helpers.common import TEXT, reference_model
 
 FIRST = [{"role": "system", "content": TEXT}, {"role": "user", "content": "It was"}]
@@ -51,6 +52,17 @@ def test_a_reply_may_fill_the_context(llm, caplog):
 def test_bad_messages_are_named(llm, messages):
     with pytest.raises(stl.InputError, match="message"):
         llm.chat(messages)
+
+
+def test_a_reply_in_channels_is_only_what_is_meant_for_the_user(llama):
+    theirs = transformers.AutoTokenizer.from_pretrained(llama)
+    theirs.add_tokens(["<|start|>", "<|channel|>", "<|message|>", "<|end|>"], special_tokens=True)
+    ours = Tokenizer(theirs.backend_tokenizer.to_str(), "<|channel|>")
+    reply = (
+        "<|channel|>analysis<|message|>Greet.<|end|><|start|>assistant<|channel|>final<|message|>"
+    )
+    for text in (reply + "Hello", "Hello"):
+        assert "".join(map(ours.reply_detokenizer().add, ours.encode(text))) == "Hello"
 
 
 def test_a_stop_string(llm):

@@ -47,8 +47,8 @@ def expected(llama):
 def nan_cache(engine):
     """A cache, and a numpy view of it."""
     cache = engine.new_cache(PAGE_COUNT)
-    if isinstance(cache, torch.Tensor):
-        view = cache.numpy()
+    if isinstance(cache, dict):
+        view = cache["cache"].numpy()
     else:
         view = cache[0][0].map().asarray(cache[0][0].shape, np.dtype("f"))
     view.fill(np.nan)

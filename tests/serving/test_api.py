@@ -196,6 +196,8 @@ REFUSED = [
     ({"stop": ""}, None, "cannot be empty"),
     (schema({"type": "array", "uniqueItems": True}), None, "uniqueItems"),
     (schema({"$ref": "#/nowhere"}), None, "cannot be enforced"),
+    (schema({"$ref": "#"}), None, "cannot be enforced"),
+    ({"repetition_penalty": 1e-50}, "repetition_penalty", "0.01"),
     ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
     ({"messages": []}, "messages", "at least 1"),
     ({"messages": [{"role": "user"}]}, "messages.0", "no content"),

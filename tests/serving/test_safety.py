@@ -14,8 +14,8 @@ import openai
 import pytest
 
 import sharktank_like as stl
-from sharktank_like.serving import app, worker
-from tests.helpers.common import FIXTURES, compiled, random_tokens
+from sharktank_like.serving import app, server, worker
+from tests.helpers.common import FIXTURES, compiled, random_tokens, slow_but
 from tests.helpers.serving import serving, serving_process, wait_until
 
 LONG = {"max_tokens": 150, "extra_body": {"ignore_eos": True}}
@@ -80,6 +80,16 @@ def test_hanging_up_frees_the_pages(llama, monkeypatch, stream):
         steps.release()
         wait_until(lambda: served.metric("used_pages") == 0)
         assert served.metric("generated_tokens_total") == 1
+
+
+@pytest.mark.slow
+def test_a_client_that_stops_reading_is_dropped(llama, monkeypatch):
+    monkeypatch.setattr(server, "SECONDS_TO_READ", 1)
+    with serving(llama) as served:
+        connection = connect(served)
+        body = {"prompt": [5] * 150, "n": 128, "echo": True, "logprobs": 20, "stream": True}
+        connection.request("POST", "/v1/completions", json.dumps(body | {"max_tokens": 1}))
+        wait_until(lambda: served.metric("responses_total") == 1)
 
 
 def test_many_clients_on_few_pages_get_what_they_get_alone(float_bundle):
@@ -188,9 +198,12 @@ def test_a_bundle_that_returns_only_its_best_logits(one_block, tmp_path):
     assert got.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-4)
 
 
-@pytest.mark.slow
-def test_a_scale_per_tensor_does_not_join_requests(one_block, tmp_path):
+@pytest.mark.parametrize("engine", slow_but(["eager"], ["eager", "compiled"]))
+def test_a_scale_per_tensor_does_not_join_requests(engine, one_block, tmp_path):
     prompts, fields = [random_tokens(40), random_tokens(70), [5]], {"logprobs": 0}
-    with serving(compiled(one_block, tmp_path, "fp8-tensor", bs_decode=(1, 4))) as served:
+    stl.quantize(one_block, "fp8-tensor").save(source := tmp_path / "m.irpa")
+    if engine == "compiled":
+        source = compiled(source, tmp_path / "out", bs_decode=(1, 4))
+    with serving(source) as served:
         alone = [served.complete(prompt, **fields).choices[0].logprobs for prompt in prompts]
         assert [choice.logprobs for choice in served.complete(prompts, **fields).choices] == alone

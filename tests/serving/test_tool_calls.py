@@ -88,13 +88,39 @@ def test_calls_that_the_model_chooses_to_make(served, monkeypatch):
     assert served.chat(tool_choice="none", **ROOM).choices[0].message.tool_calls is None
 
 
-def test_a_call_is_kept_to_its_schema(served, monkeypatch):
+def test_only_a_strict_tool_is_kept_to_its_schema(served, monkeypatch):
     Script(served, monkeypatch).says(SAID[served.form].replace("Köln", "Rxxx"))
-    message = served.chat(parallel_tool_calls=False, **ROOM).choices[0].message
-    assert calls_of(message) == [("weather", {"city": "Rome"})]
+    for strict, city in ((True, "Rome"), (False, "Rxxx")):
+        tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": strict}}]
+        answer = served.chat(parallel_tool_calls=False, tools=tools, max_tokens=300)
+        assert calls_of(answer.choices[0].message) == [("weather", {"city": city})]
 
 
-@pytest.mark.parametrize("text", ["No call <tool, or <cal", f"As in {CALL}", '{"nam'])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_neither_a_stop_string_nor_a_hard_schema_spoils_a_call(served, monkeypatch, choice):
+    Script(served, monkeypatch).says(SAID[served.form].removeprefix("Wait."))
+    function = {"name": "weather", "parameters": {"not": {"required": ["x"]}}}
+    fields = {"tools": [{"type": "function", "function": function}], "max_tokens": 300}
+    message = served.chat(stop="ö", tool_choice=choice, **fields).choices[0].message
+    assert calls_of(message)[0] == ("weather", {"city": "Köln"})
+
+
+@pytest.mark.parametrize("served", ["bare"], indirect=True)
+def test_a_bare_call_may_be_spelled_otherwise(served, monkeypatch):
+    Script(served, monkeypatch).says('{"type":"function","name":"time","parameters":{}}')
+    assert calls_of(served.chat(**ROOM).choices[0].message) == [("time", {})]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "No call <tool, or <cal",
+        f"As in {CALL}",
+        '{"nam',
+        '{"name": "Alice", "arguments": 3}',
+        "<think>Use <call> or <tool_call>?</think>No",
+    ],
+)
 def test_text_stays_text(served, monkeypatch, text):
     Script(served, monkeypatch).says(text)
     (choice,) = served.chat(**ROOM).choices
