@@ -99,7 +99,7 @@ class LLM:
             details = as_switch(details, "details")
         is_single = isinstance(prompt, str) or (len(prompt) > 0 and _is_token(prompt[0]))
         prompts: Any = [prompt] if is_single else prompt
-        requests = self._requests(prompts, {"chat": chat, **options})
+        requests = self._requests(prompts, {"chat": chat, **options}, details=details)
         results: list[Any] = _completions(requests, generate(self._engine, requests))
         if not details:
             pairs = zip(prompts, results, strict=True)
@@ -138,7 +138,9 @@ class LLM:
             tokens = encode_prompt(None, tokens)
         return torch.from_numpy(score(self._engine, tokens))
 
-    def _requests(self, prompts: Sequence[Prompt], given: dict[str, Any]) -> list[Request]:
+    def _requests(
+        self, prompts: Sequence[Prompt], given: dict[str, Any], *, details: bool = False
+    ) -> list[Request]:
         requests, draws = [], Counter[tuple[int, ...]]()
         with self._engine.checking(), native_code():
             options, sampling = self._settings.resolve(given)
@@ -147,9 +149,8 @@ class LLM:
                 tokens = self._engine.limits.check_prompt(
                     encode_prompt(self.tokenizer, prompt, **chat)
                 )
-                is_text = isinstance(prompt, str) or options.stop
-                tokenizer = require_tokenizer(self.tokenizer) if is_text else self.tokenizer
-                texts = tokenizer.detokenizer(tokens) if tokenizer else None
+                is_text = isinstance(prompt, str) or options.stop or (details and self.tokenizer)
+                texts = require_tokenizer(self.tokenizer).detokenizer(tokens) if is_text else None
                 requests.append(
                     self._request(tokens, options, sampling, texts, draws[tuple(tokens)])
                 )
