@@ -26,6 +26,7 @@ Kernels = Mapping[str, tuple[Any, Specialization]]
 
 _REMEDY = "export with --gpu-kernels portable"
 _ALIGNMENT = 16  # IREE aligns every binding to 64 bytes
+_MOST_REGISTERS, _REGISTERS = 255, 65536  # on NVIDIA, of a thread and of a workgroup
 _PTX_VERSIONS = {80: 84, 89: 84, 90: 84, 100: 88, 120: 87}
 """By default it is that of Triton's own ptxas, which only a driver as new would load."""
 
@@ -109,9 +110,17 @@ def _compile(name: str, program: Any, kernel: Specialization, chip: Chip) -> Bin
 
     threads = kernel.warps * chip.lanes
     if chip.driver == "cuda":
+        found = read_cubin(compiled.asm["cubin"])[kernel.function]
+        if found.spilled_bytes:  # unless told how many it may use, ptxas spills to save registers
+            options |= {
+                "num_stages": stages,
+                "maxnreg": min(_MOST_REGISTERS, _REGISTERS // threads),
+            }
+            compiled = triton.compile(source, target, options)
+            found = read_cubin(compiled.asm["cubin"])[kernel.function]
         code = compiled.asm["ptx"].replace(kernel.function, name).encode()
         executable = linked_executable(name, kernel, chip.driver, code, threads, shared)
-        return Binary(executable, read_cubin(compiled.asm["cubin"])[kernel.function])
+        return Binary(executable, found)
     # IREE's HIP driver launches with no dynamic shared memory, so the object asks for it itself.
     text = compiled.asm["amdgcn"].replace(kernel.function, name)
     text, count = re.subn(r"(group_segment_fixed_size:?) +0\b", rf"\1 {shared}", text)

@@ -11,7 +11,7 @@ from sharktank_like import ops
 from sharktank_like.bundle.manifest import Port
 from sharktank_like.export.compiler import compile_file
 from sharktank_like.export.entries import EntryPoint
-from sharktank_like.export.module import ModuleBuilder, kernel_sources
+from sharktank_like.export.module import ModuleBuilder, report_kernels, kernel_sources
 from sharktank_like.export.targets import choose_target
 from sharktank_like.ops.emit.tracing import Library, Trace
 from sharktank_like.ops.kernels.triton.chips import CHIPS
@@ -225,8 +225,12 @@ def test_machine_code(name, target, tmp_path):
 @pytest.mark.parametrize("target", CHIPS)
 def test_every_chip_has_room_for_the_largest_head(target, dtype, tmp_path):
     assert module_of(Case(1, 1, 512, dtype=dtype, mask="L"), target).write_mlir(tmp_path / "a.mlir")
-    with pytest.raises(stl.InputError, match="no kernel"):
-        module_of(Case(1, 1, 513, dtype=dtype), target)
+
+
+@pytest.mark.slow
+def test_a_larger_head_is_lowered_from_the_definition(caplog):
+    (choice,) = report_kernels([module_of(Case(1, 1, 513), "h100")])
+    assert choice.op == "attend" and choice.drawback in caplog.text
 
 
 @pytest.mark.slow

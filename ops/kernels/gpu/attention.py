@@ -179,7 +179,10 @@ def _multiply(name: str, left: Symbol, right: Symbol, summed: Sequence[Size]) ->
     """`summed` factors the last axis. IREE needs a fixed size innermost for matrix instructions."""
     code, element = GpuDispatch(left.trace, name), ELEMENT_TYPES[left.dtype]
     inner = [code.size(size, tokens=False) for size in summed]
-    a, b = (code.load(x, [*map(code.size, x.shape[:-1]), *inner], element) for x in (left, right))
+    first = 1 if left.shape[0] == 1 else 0  # for Vulkan, IREE cannot compile a batch of one
+    a, b = (
+        code.load(x, [*map(code.size, x.shape[first:-1]), *inner], element) for x in (left, right)
+    )
     result = left.trace.new((*left.shape[:-1], right.shape[1]), torch.float32)
     code.store(code.multiply(a, b, len(summed)), result)
     return result

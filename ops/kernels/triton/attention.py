@@ -19,6 +19,7 @@ from sharktank_like.types.dtypes import dtype_name
 from sharktank_like.types.tensors import InferenceTensor
 
 _ELEMENTS_PER_ROTARY = 2048
+_MERGED_BY_FOUR_WARPS = 2**14  # more elements would spill
 _LEAST_DEPTH = 16  # of a matrix instruction
 
 
@@ -160,7 +161,8 @@ def flash_attention(
     if splits > 1:
         merging: dict[str, Any] = {"parts": parts, "log_totals": results["log_totals"], "y": y}
         merging |= {"SPLITS": splits, "DIM": value_dim}
-        grid, tiles = [trace.product(count, heads)], Tiles(1, 1, 1)
+        warps = 8 if splits * value_dim > _MERGED_BY_FOUR_WARPS else 4
+        grid, tiles = [trace.product(count, heads)], Tiles(1, 1, 1, warps)
         launch(trace, "merge_splits", attention.merge_kernel, grid, tiles, merging)
     return y
 
