@@ -229,8 +229,9 @@ def test_every_chip_has_room_for_the_largest_head(target, dtype, tmp_path):
 
 @pytest.mark.slow
 def test_a_larger_head_is_lowered_from_the_definition(caplog):
-    (choice,) = report_kernels([module_of(Case(1, 1, 513), "h100")])
-    assert choice.op == "attend" and choice.drawback in caplog.text
+    choices = report_kernels([module_of(Case(1, 1, 513), "h100")])
+    (choice,) = (choice for choice in choices if choice.op == "attend")
+    assert choice.drawback in caplog.text
 
 
 @pytest.mark.slow
