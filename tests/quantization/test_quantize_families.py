@@ -30,8 +30,10 @@ NEVER_ROUNDED = (
     "ssm_beta",
     "ssm_conv1d",
     "_exps.bias",
-    "layer_embd.",
+    "layer_embd",
 )
+AMPLIFYING = ("gemma", "deepseek_v3", "qwen3_next", "qwen3_5")
+"""With random weights, these make more of any noise."""
 KINDS_OF_BLOCK = [
     "qwen3",
     "gpt2",
@@ -67,11 +69,28 @@ def typical_error(got, reference):
     return ((got - reference).norm(dim=1) / reference.norm(dim=1)).median()
 
 
+def gain_over_mistral(source, folder):
+    """How much more a model's logits move, when plain noise is added to its matrices."""
+
+    def noisy(leaf):
+        is_matrix = leaf.name.startswith("blk") and len(leaf.shape) > 1
+        noise = 1 + 0.01 * torch.randn(leaf.shape)
+        return stl.PrimitiveTensor(leaf.dequantize() * noise) if is_matrix else leaf
+
+    def response(dataset):
+        torch.manual_seed(0)
+        changed = stl.Dataset(dataset.properties, dataset.root_theta.transform(noisy))
+        return typical_error(logits(changed), logits(dataset))
+
+    return response(source) / response(stl.load(folder("mistral")))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_scheme_rounds_every_product_but_the_routers(folder, samples, name, tmp_path):
     source = stl.load(folder(name))
     reference, leaves = logits(source), source.root_theta.flatten().items()
     matrices = {n for n, leaf in leaves if n.startswith("blk") and len(leaf.shape) > 1}
+    gain = gain_over_mistral(source, folder) if name.startswith(AMPLIFYING) else 1
     for scheme_name, scheme in SCHEMES.items():
         if scheme_name in IN_BLOCKS:  # see test_block_schemes.py
             continue
@@ -81,7 +100,7 @@ def test_every_scheme_rounds_every_product_but_the_routers(folder, samples, name
         kept = {n for n in matrices if isinstance(saved.root_theta.tensor(n), stl.PrimitiveTensor)}
         assert kept == {n for n in matrices if any(node in n for node in NEVER_ROUNDED)}
         bound = {"int8": 0.04, "int4": 0.3}.get(scheme.codes, 0.16)
-        assert 0 < typical_error(logits(saved), reference) < bound, scheme_name
+        assert 0 < typical_error(logits(saved), reference) < bound * gain, scheme_name
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -91,7 +110,8 @@ def test_rescaling_alone_changes_no_logit(folder, samples, monkeypatch, name, sc
     monkeypatch.setattr("sharktank_like.quantization.folding.find_factors", random_factors)
     rescaled = stl.quantize(folder(name), scheme, quantize_head=True, **samples)
     assert error(logits(rescaled), logits(folder(name))) < 1e-5
-    for node in ("attn_q", "attn_output"):
+    is_recurrent = "ssm_qkv" in rescaled.root_theta("blk", 0)
+    for node in ("ssm_qkv", "ssm_out") if is_recurrent else ("attn_q", "attn_output"):
         weights = (d.root_theta("blk", 0, node) for d in (rescaled, stl.load(folder(name))))
         assert error(*(theta.tensor("weight").dequantize() for theta in weights)) > 0.1
 
