@@ -58,8 +58,8 @@ _HOPPER = (  # wgmma takes no fewer than 64 channels
     Tiles(64, 64, 256, 4, 6),
     Tiles(128, 64, 0, 8, 3),
 )
-_BLACKWELL = (  # a thread reads a whole row of sums from tensor memory, so decoding has less room
-    _HOPPER[0],
+_BLACKWELL = (  # a thread reads a whole row of sums from tensor memory, so tiles have fewer rows
+    (Tiles(64, 128, 128, 8, 4), Tiles(64, 64, 128, 4, 4)),
     (Tiles(64, 128, 128, 8, 3), Tiles(64, 64, 128, 4, 3)),
     *_HOPPER[2:],
 )
