@@ -11,7 +11,7 @@ from sharktank_like import ops
 from sharktank_like.bundle.manifest import Port
 from sharktank_like.export.compiler import compile_file
 from sharktank_like.export.entries import EntryPoint
-from sharktank_like.export.module import ModuleBuilder, report_kernels, kernel_sources
+from sharktank_like.export.module import ModuleBuilder, kernel_sources, report_kernels
 from sharktank_like.export.targets import choose_target
 from sharktank_like.ops.emit.tracing import Library, Trace
 from sharktank_like.ops.kernels.triton.chips import CHIPS
