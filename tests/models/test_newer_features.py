@@ -38,7 +38,7 @@ def test_blocks(name, backend):
 
 
 @pytest.mark.parametrize("layout", slow_but(["one device"], LAYOUTS))
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", slow_but(["state and latent"], DECODERS))
 def test_a_decoder_on_a_cpu(name, layout, tmp_path):
     dataset, out = dataset_of(name), tmp_path / "out"
     stl.build(dataset, out, scheme="none", kv_cache_dtype="float32", **LAYOUTS[layout])

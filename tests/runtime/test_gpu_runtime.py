@@ -98,6 +98,7 @@ def test_hip(mock, two_blocks, size, tmp_path):
     assert len({call.gpu for call in run.of("launch")}) == size
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_uses_each_gpus_own_context(mock, two_gpus, two_blocks):
     run = generate(mock, two_gpus, two_blocks, "cuda://2,1", MOCK_GPUS=3)
     for kind in ("module", "allocate", "launch"):

@@ -94,6 +94,7 @@ def test_a_known_prefix_is_not_computed_again(request, name, monkeypatch):
     assert sum(fed) == 71 + 7
 
 
+@pytest.mark.slow
 def test_the_default_build_has_batches(one_block, tmp_path, monkeypatch):
     monkeypatch.setattr(bundles, "CPU_BATCH_SIZES", DEFAULT_SIZES)
     assert stl.build(one_block, tmp_path).passed
