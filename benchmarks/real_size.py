@@ -96,7 +96,7 @@ def main() -> None:
     if "quantize" in args.cases:
         quantize_and_export("26 blocks", source)
     if "build" in args.cases:
-        measure("Build 26 blocks", *ours, "build", source, "-o", out)
+        measure("Build 26 blocks", *ours, "build", source, "-o", out, "--bs-decode=1")
         shutil.rmtree(out)
     if "deeper" in args.cases:
         write_checkpoint(args.folder / "6b", 52)

@@ -35,7 +35,7 @@ from sharktank_like.validation.report import Report
 from sharktank_like.validation.scenario import choose_prompt
 
 CPU_BATCH_SIZES, GPU_BATCH_SIZES = (1, 4, 8), (1, 16)
-"""For decode, so that a server can batch. On a GPU, up to 16 rows cost the same."""
+"""For decode, so that a server can batch. On a GPU, 16 rows fill one matrix tile."""
 
 
 def build(

@@ -45,7 +45,7 @@ class Scheduler:
         self.cache.release(request.pages)
 
     def step(self) -> Iterator[tuple[Request, Delta]]:
-        """A chunk of the prompts that are being read, and then a token for each other request."""
+        """A token for each request that has read its prompt, and then a chunk for the others."""
         self._admit()
         reading = [r for r in self.running if r.computed < r.prompt_length]
         writing = [r for r in self.running if r.computed >= r.prompt_length]
