@@ -137,6 +137,14 @@ def add_generation(parser: argparse.ArgumentParser, default_length: str) -> None
         group.add_argument(flag, type=kind, metavar=metavar, help=description)
 
 
+def add_speculation(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--speculate",
+        metavar="ngram|DIR",
+        help="decode faster, with drafts from the context or from a smaller bundle",
+    )
+
+
 def add_placement(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running")
     group.add_argument(

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_lora(parser)
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
     arguments.add_generation(parser, "until the reply ends")
+    arguments.add_speculation(parser)
     arguments.add_placement(parser)
     parser.set_defaults(chat=None)
 
@@ -36,7 +37,9 @@ def run(args: argparse.Namespace) -> None:
     if not args.model_defaults:
         take_options(options, GenerateOptions, Sampling)  # before the first question is typed
     model = arguments.with_config(args, args.model)
-    llm = LLM(model, lora=args.lora, device=args.device, threads=args.threads)
+    llm = LLM(
+        model, lora=args.lora, device=args.device, threads=args.threads, speculate=args.speculate
+    )
     require_tokenizer(llm.tokenizer).template_for(None)
     if sys.stdin.isatty():
         with suppress(ImportError):

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_prompts(parser, "the text to continue; repeat it for a batch", several=True)
     add_switch(parser, "--chat", "send the prompt as a user's message, in the model's template")
     arguments.add_generation(parser, str(DEFAULT_NEW_TOKENS))
+    arguments.add_speculation(parser)
     arguments.add_placement(parser)
 
 
@@ -26,7 +27,9 @@ def run(args: argparse.Namespace) -> None:
     prompts = [arguments.prompt_of(prompt) for prompt in args.prompt]
     options = arguments.given(args, GenerateOptions, Sampling)
     model = arguments.with_config(args, args.model)
-    llm = LLM(model, lora=args.lora, device=args.device, threads=args.threads)
+    llm = LLM(
+        model, lora=args.lora, device=args.device, threads=args.threads, speculate=args.speculate
+    )
     if len(prompts) == 1 and not args.json:
         for piece in llm.stream(prompts[0], **options):
             print(piece, end="" if isinstance(piece, str) else " ", flush=True)

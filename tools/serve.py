@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-queue", arguments.positive, "N", "sequences that run or wait")
     add("--max-body-bytes", arguments.positive, "N", "the largest request")
+    arguments.add_speculation(parser)
     arguments.add_placement(parser)
 
 

@@ -11,6 +11,7 @@ from sharktank_like.runtime.calls import Call, Engine, Floats, Span
 from sharktank_like.runtime.pages import PagedCache, Pages, pages_to_hold
 from sharktank_like.runtime.request import Delta, Request
 from sharktank_like.runtime.scheduler import Scheduler
+from sharktank_like.runtime.speculation import Speculation
 
 NEW_TOKENS_AT_FIRST = 1024
 """Each sequence starts with room for these, so that most requests allocate once."""
@@ -34,7 +35,10 @@ def score(engine: Engine, tokens: Sequence[int]) -> Floats:
 
 
 def generate(
-    engine: Engine, requests: Sequence[Request], kept: list[PagedCache] | None = None
+    engine: Engine,
+    requests: Sequence[Request],
+    kept: list[PagedCache] | None = None,
+    speculation: Speculation | None = None,
 ) -> Iterator[tuple[Request, Delta]]:
     """With `kept`, it takes a cache from there and leaves it there, for a conversation's prefix."""
     # Processes often seed by their rank. All go on with the first one's tokens.
@@ -48,7 +52,7 @@ def generate(
         )
         for r in requests
     ]
-    with engine.serving(identity) as own:
+    with engine.serving((identity, speculation)) as own:
         # In a pipeline, two processes' threads might take different caches.
         kept = kept if own is engine else None
         scheduler = None
@@ -58,14 +62,17 @@ def generate(
             if scheduler is None or scheduler.cache.is_inherited:
                 if not (unfinished := [r for r in requests if r.finish_reason is None]):
                     return
-                scheduler = _scheduler_for(own, unfinished, kept)
+                scheduler = _scheduler_for(own, unfinished, kept, speculation)
             yield from list(scheduler.step())  # a caller may fork between two items
         if kept is not None:
             kept[:] = [scheduler.cache]
 
 
 def _scheduler_for(
-    engine: Engine, requests: Sequence[Request], kept: list[PagedCache] | None
+    engine: Engine,
+    requests: Sequence[Request],
+    kept: list[PagedCache] | None,
+    speculation: Speculation | None,
 ) -> Scheduler:
     limits, decodes = engine.limits, any(request.max_new_tokens > 1 for request in requests)
     together = limits.batch_size("decode" if decodes else "prefill", len(requests))
@@ -75,7 +82,8 @@ def _scheduler_for(
     if kept is not None and STATE in most:
         most[STATE] += _KEPT_STATES
     sizes = {pool: min(size, most[pool]) for pool, size in sizes.items()}
-    scheduler = Scheduler(engine, _take(kept) or PagedCache(engine, sizes, most), together)
+    cache = _take(kept) or PagedCache(engine, sizes, most)
+    scheduler = Scheduler(engine, cache, together, speculation)
     for request in requests:
         scheduler.add(request)
     return scheduler

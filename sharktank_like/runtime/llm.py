@@ -17,6 +17,7 @@ from sharktank_like.runtime.pages import PagedCache
 from sharktank_like.runtime.request import Delta, FinishReason, Request
 from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.runtime.settings import UNLIMITED, GenerateOptions, ModelSettings
+from sharktank_like.runtime.speculation import Speculation
 from sharktank_like.support import launcher
 from sharktank_like.support.arguments import Lora, as_switch, require_type, wrong_type
 from sharktank_like.support.detokenizer import Detokenizer
@@ -49,12 +50,16 @@ class Completion:
     """An end token counts."""
     cached_tokens: int
     """Those of the prompt that were not computed again."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    """Those of the drafted ones that were right."""
 
 
 class LLM:
     """A bundle runs compiled, without importing torch. A Dataset or any other source runs eager.
 
     Eager computes in f32, cache included, unless `activation_dtype` or `kv_cache_dtype` is given.
+    `speculate` is "ngram", or the folder of a smaller bundle that drafts tokens.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class LLM:
         activation_dtype: "str | torch.dtype | None" = None,
         kv_cache_dtype: "str | torch.dtype | None" = None,
         max_seq_len: int | None = None,
+        speculate: PathLike | None = None,
     ) -> None:
         placement = Placement(device, threads)
         self._engine = open_engine(
@@ -74,6 +80,9 @@ class LLM:
         )
         self._settings = ModelSettings(self._engine)
         self._kept: list[PagedCache] = []
+        self._speculation = (
+            None if speculate is None else Speculation(speculate, self._engine, placement)
+        )
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -100,7 +109,7 @@ class LLM:
         is_single = isinstance(prompt, str) or (len(prompt) > 0 and _is_token(prompt[0]))
         prompts: Any = [prompt] if is_single else prompt
         requests = self._requests(prompts, {"chat": chat, **options}, details=details)
-        results: list[Any] = _completions(requests, generate(self._engine, requests))
+        results: list[Any] = _completions(requests, self._run(requests))
         if not details:
             pairs = zip(prompts, results, strict=True)
             results = [new.text if isinstance(given, str) else new.tokens for given, new in pairs]
@@ -108,7 +117,7 @@ class LLM:
 
     def stream(self, prompt: Prompt, *, chat: bool = False, **options: Any) -> Iterator[Any]:
         """`generate` for one prompt, piece by piece as the tokens come."""
-        steps = generate(self._engine, self._requests([prompt], {"chat": chat, **options}))
+        steps = self._run(self._requests([prompt], {"chat": chat, **options}))
         if isinstance(prompt, str):
             return (delta.text for _, delta in steps if delta.text)
         return (delta.token for _, delta in steps if delta.token is not None)
@@ -137,6 +146,9 @@ class LLM:
                 raise wrong_type("tokens", "a list of token ids", tokens)
             tokens = encode_prompt(None, tokens)
         return torch.from_numpy(score(self._engine, tokens))
+
+    def _run(self, requests: Sequence[Request], kept: list[PagedCache] | None = None) -> Steps:
+        return generate(self._engine, requests, kept, self._speculation)
 
     def _requests(
         self, prompts: Sequence[Prompt], given: dict[str, Any], *, details: bool = False
@@ -171,7 +183,7 @@ class LLM:
             request = self._request(tokens, options, sampling, tokenizer.reply_detokenizer(), 0)
 
         def steps() -> Steps:
-            yield from generate(self._engine, [request], self._kept)
+            yield from self._run([request], self._kept)
             if is_open and request.finish_reason == "length":
                 notice(f"the reply has filled the context of {self._engine.limits.max_seq_len}")
 
@@ -205,6 +217,8 @@ def _completions(requests: Sequence[Request], steps: Steps) -> list[Completion]:
             request.prompt_length,
             len(own),
             request.reused,
+            request.drafted,
+            request.accepted,
         )
         for request, own in deltas.items()
     ]

@@ -75,6 +75,8 @@ class Request:
         """How many of the tokens the cache holds."""
         self.reused = 0
         """How many it held already, when the request began."""
+        self.drafted = self.accepted = 0
+        self.was_preempted = False
 
     @property
     def new_tokens(self) -> list[int]:
@@ -83,6 +85,11 @@ class Request:
     @property
     def final_length(self) -> int:
         return self.prompt_length + self.max_new_tokens
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """Whether the cache holds all tokens but the newest."""
+        return self.computed == len(self.tokens) - 1
 
     @property
     def needs_all_logits(self) -> bool:

@@ -10,12 +10,22 @@ from collections.abc import Iterator, Sequence
 from sharktank_like.runtime.calls import Call, Engine, Kind, Scores, Span
 from sharktank_like.runtime.pages import PagedCache, prefix_keys
 from sharktank_like.runtime.request import Delta, Request
+from sharktank_like.runtime.speculation import Speculation, Speculator
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.limits import LARGEST_BATCH
+
+Row = tuple[Request, Span]
 
 
 class Scheduler:
     def __init__(
-        self, engine: Engine, cache: PagedCache, most_running: int, *, is_serving: bool = False
+        self,
+        engine: Engine,
+        cache: PagedCache,
+        most_running: int,
+        speculation: Speculation | None = None,
+        *,
+        is_serving: bool = False,
     ) -> None:
         """Every request must fit the cache by itself.
 
@@ -23,6 +33,7 @@ class Scheduler:
         """
         self.engine, self.cache, self._limits = engine, cache, engine.limits
         self._most_running, self._is_serving = most_running, is_serving
+        self._speculator = speculation and speculation.speculator(engine, most_running)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         """The oldest first."""
@@ -43,6 +54,8 @@ class Scheduler:
             if request in queue:
                 queue.remove(request)
         self.cache.release(request.pages)
+        if self._speculator is not None:
+            self._speculator.forget(request)
 
     def step(self) -> Iterator[tuple[Request, Delta]]:
         """A token for each request that has read its prompt, and then a chunk for the others."""
@@ -67,11 +80,13 @@ class Scheduler:
             if reused is None:
                 return
             request.computed = reused
-            request.reused = request.reused if request.new_tokens else reused
+            if not request.was_preempted:  # or it would count its own pages
+                request.reused = reused
             self.running.append(self.waiting.popleft())
 
     def _rows(self, kind: Kind) -> int:
-        most = self._limits.batch_size(kind, self._most_running)
+        has_drafts = kind == "decode" and self._speculator is not None
+        most = self._limits.batch_size(kind, LARGEST_BATCH if has_drafts else self._most_running)
         return 1 if self._is_serving and self._limits.mixes_tokens else most
 
     def _feed_all(self, kind: Kind, requests: list[Request]) -> Iterator[tuple[Request, Delta]]:
@@ -85,10 +100,25 @@ class Scheduler:
                 batches["score" if is_cut or request.has_prompt_to_score else kind][request] = span
         for own, spans in batches.items():
             items = list(spans.items())
+            if own == "decode" and self._speculator is not None:
+                items += self._drafted_rows(self._speculator, list(spans))
             while items:
                 rows = self._rows(own)
                 yield from self._feed(own, items[:rows])
                 items = items[rows:]
+
+    def _drafted_rows(self, speculator: Speculator, requests: Sequence[Request]) -> list[Row]:
+        """They take only rows and pages that no request needs."""
+        rows: list[Row] = []
+        for request in requests:
+            length, pages = len(request.tokens), request.pages
+            spare = self._rows("decode") - len(requests) - len(rows)
+            most = min(spare, request.final_length - length - 1)
+            draft = speculator.draft(request, most) if most > 0 and request.is_up_to_date else []
+            if draft and self.cache.prepare(pages, length - 1, length + len(draft)):
+                request.drafted += len(draft)
+                rows += [(request, Span.of([t], length + n, pages)) for n, t in enumerate(draft)]
+        return rows
 
     def _end_of_chunk(self, request: Request) -> int:
         stop = min(request.computed + self._limits.tokens_per_prefill, request.prompt_length)
@@ -102,20 +132,24 @@ class Scheduler:
         while request in self.running:
             if self.cache.prepare(request.pages, request.computed, stop):
                 return True
-            youngest = self.running.pop()
-            self.cache.release(youngest.pages)
+            self.remove(youngest := self.running[-1])
             self.waiting.appendleft(youngest)
+            youngest.was_preempted = True
             self.preemptions += 1
         return False
 
-    def _feed(
-        self, kind: Kind, batch: Sequence[tuple[Request, Span]]
-    ) -> list[tuple[Request, Delta]]:
+    def _feed(self, kind: Kind, batch: Sequence[Row]) -> list[tuple[Request, Delta]]:
         size, deltas = self._limits.batch_size(kind, len(batch)), []
         call = Call.of(kind, [span for _, span in batch], size, self._limits.stride)
         best_only = kind != "score" and all(request.takes_the_best for request, _ in batch)
         scores = self.engine.run(call, self.cache.storage, best_only=best_only)
+        known = {request: len(request.tokens) for request, _ in batch}
         for row, (request, span) in enumerate(batch):
+            if span.start >= known[request]:
+                was_picked = request.tokens[span.start :] == span.tokens
+                if not was_picked or request not in self.running:
+                    continue
+                request.accepted += 1
             request.computed += len(span.tokens)
             if span.start < request.prompt_length:
                 self.cache.remember(request.pages, request.keys, span.start, request.computed)

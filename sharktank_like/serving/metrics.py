@@ -25,6 +25,8 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Tokens of prompts")
         self._cached = counter("cached_tokens", "Tokens of prompts that the prefix cache held")
         self._generated = counter("generated_tokens", "Tokens that were generated")
+        self._drafted = counter("drafted_tokens", "Tokens that speculation proposed")
+        self._accepted = counter("accepted_tokens", "Drafted tokens that were right")
         self._first = seconds("time_to_first_token_seconds", "From a sequence's arrival")
         self._last = seconds("request_seconds", "From a sequence's arrival to its last token")
 
@@ -49,4 +51,6 @@ class Metrics:
             self._cached.inc(request.reused)
             self._first.observe(seconds)
         if delta.is_last:
+            self._drafted.inc(request.drafted)
+            self._accepted.inc(request.accepted)
             self._last.observe(seconds)

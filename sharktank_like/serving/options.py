@@ -18,6 +18,7 @@ class ServeOptions:
     max_running: int | None = None
     max_queue: int = 256
     max_body_bytes: int = 2**21
+    speculate: str | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.port < 2**16:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +35,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 class Planner:
     def __init__(self, engine: Engine, context: int, *, model_defaults: bool) -> None:
         self._engine, self.context = engine, context
+        self._limits = replace(engine.limits, max_seq_len=context)
         self._tokenizer = require_tokenizer(engine.tokenizer)
         self._spelling, self._grammars = Spelling(self._tokenizer), Grammars(engine)
         self._longest_token = max(map(len, self._tokenizer.backend.get_vocab()))
@@ -139,7 +141,7 @@ class Planner:
             raise ApiError(400, str(error), param) from None
 
     def _new_tokens(self, tokens: Sequence[int], asked: int | None, default: int) -> int:
-        room = self.context - len(tokens) + 1  # the last token is never fed back
+        room = self._limits.room_after(len(tokens))
         if asked is not None and asked > room:
             raise self._too_long(f"{asked:,} tokens are to follow {len(tokens):,}", "max_tokens")
         return min(default, room) if asked is None else asked

@@ -18,6 +18,7 @@ from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_engine
 from sharktank_like.runtime.pages import PagedCache, pages_to_hold
 from sharktank_like.runtime.scheduler import Scheduler
+from sharktank_like.runtime.speculation import Speculation
 from sharktank_like.serving.app import Api
 from sharktank_like.serving.options import ServeOptions
 from sharktank_like.serving.planning import Planner
@@ -41,7 +42,7 @@ def serve(
         return
     # A port that is taken is reported before a model is loaded.
     with listen(options) as listener, _leading(open_engine(source, placement)) as engine:
-        server = make_server(engine, source, options)
+        server = make_server(engine, source, options, placement)
         with _on_signals(lambda: setattr(server, "should_exit", True)):
             announce(names_of(source, options)[0], url_of(listener))
             server.run([listener])
@@ -105,7 +106,9 @@ def _plan_cache(limits: Limits, pages: int, running: int) -> tuple[dict[Pool, in
     return sizes, min([limits.max_seq_len, *bounds])
 
 
-def make_server(engine: Engine, source: str, options: ServeOptions) -> uvicorn.Server:
+def make_server(
+    engine: Engine, source: str, options: ServeOptions, placement: Placement
+) -> uvicorn.Server:
     limits = engine.limits
     running = options.max_running or max(_LEAST_RUNNING, limits.batch_size("decode", 2**31))
     limits.batch_size("prefill", 1)  # a bundle without one is refused now
@@ -119,7 +122,9 @@ def make_server(engine: Engine, source: str, options: ServeOptions) -> uvicorn.S
         notice("this bundle decodes one request at a time; build it with --bs-decode 1,4,8")
 
     planner = Planner(engine, context, model_defaults=options.model_defaults)
-    scheduler = Scheduler(engine, PagedCache(engine, sizes, sizes), running, is_serving=True)
+    how, cache = options.speculate, PagedCache(engine, sizes, sizes)
+    speculation = None if how is None else Speculation(how, engine, placement)
+    scheduler = Scheduler(engine, cache, running, speculation, is_serving=True)
     api = Api(planner, Worker(scheduler), names_of(source, options), options)
     config = uvicorn.Config(
         api.app,

@@ -70,7 +70,7 @@ def wait_until(condition, seconds=60):
 def serving(source, **flags):
     options, engine = ServeOptions(port=0, **flags), open_engine(source, Placement())
     with listen(options) as listener:
-        server = make_server(engine, str(source), options)
+        server = make_server(engine, str(source), options, Placement())
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
