@@ -105,6 +105,9 @@ class Value:
     def equals(self, other: Operand) -> "Value":
         return self._compare("oeq", "eq", other)
 
+    def differs_from(self, other: Operand) -> "Value":
+        return self._compare("une", "ne", other)
+
     def at_least(self, other: Operand) -> "Value":
         """The larger of the two. If this value is NaN, it stays so."""
         return (self < other).select(other, self)
@@ -274,6 +277,25 @@ class Code:
         for variable, result in zip(carried, results, strict=True):
             variable.name = result
 
+    def repeat(self) -> Iterator[Variable]:
+        """A loop that runs once, and again while its body sets the given condition."""
+        carried, again = list(self._variables), Variable(self, "", "i1")
+        results, types = [self.new_name() for _ in carried], ", ".join(v.type for v in carried)
+        arguments = []
+        for variable in carried:
+            initial, variable.name = variable.name, self.new_name()
+            arguments.append(f"{variable} = {initial}")
+        header = f"scf.while ({', '.join(arguments)}) : ({types}) -> ({types})"
+        with self._region(f"{', '.join(results)} = {header}"):
+            yield again
+            self.lines.append(f"scf.condition({again}) {', '.join(map(str, carried))} : {types}")
+        passed = {self.new_name(): variable.type for variable in carried}
+        with self._region("do"):
+            self.lines.append(f"^again({', '.join(f'{n}: {t}' for n, t in passed.items())}):")
+            self.lines.append(f"scf.yield {', '.join(passed)} : {types}")
+        for variable, result in zip(carried, results, strict=True):
+            variable.name = result
+
     def chunks(self, size: int, lanes: int) -> Iterator[tuple[Size, int]]:
         """Covers `size` with (start, lanes): a loop over whole chunks, then the short one."""
         whole = size - size % lanes
@@ -287,8 +309,10 @@ class Code:
     def when(self, condition: Value) -> Iterator[None]:
         """A branch, for its stores. It cannot change the variables around it."""
         before = [variable.name for variable in self._variables]
+        outer, self._variables = self._variables, []  # so that no loop inside carries them
         with self._region(f"scf.if {condition}"):
             yield
+        self._variables = outer
         if before != [variable.name for variable in self._variables]:
             raise TypeError("a variable was set inside Code.when; use Value.select")
 

@@ -162,6 +162,8 @@ class Trace(Code):
         self.uses: list[KernelUse] = []
         self.open_dispatch: Any = None
         """A dispatch that the next kernel may still join. `flush` closes it."""
+        self.is_decoding = False
+        """Its kernels are then so short that the waits between them count."""
         self.launches: list[Any] = []
         """Of Triton kernels."""
         self.memo: dict[Hashable, Any] = {}
@@ -204,6 +206,11 @@ class Trace(Code):
         """A tensor for a kernel to define."""
         self._buffers.append(Buffer(self.new_name(), tuple(shape), dtype))
         return Symbol(self, self._buffers[-1])
+
+    def zeros(self, count: int, dtype: torch.dtype) -> Symbol:
+        result, zero = self.new((count,), dtype), self.constant(0, ELEMENT_TYPES[dtype])
+        self.lines.append(f"{result.buffer} = flow.tensor.splat {zero} : {result.buffer.type}")
+        return result
 
     def scratch_bytes(self) -> int:
         """Of all the tensors that its kernels define, as if none shared memory."""

@@ -288,7 +288,7 @@ class Manifest:
         return [device for stage in self.stages for device in stage.devices]
 
     def batch_sizes(self, kind: str) -> tuple[int, ...]:
-        """Of the entries named `prefill`, `decode`, `score` or `greedy`."""
+        """Of the entries named `prefill`, `decode`, `score`, `greedy` or `pick`."""
         names = (name.partition("_bs") for name in self.entries)
         return tuple(int(size) for name, _, size in names if name == kind)
 

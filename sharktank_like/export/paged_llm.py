@@ -47,6 +47,10 @@ class StagePlan:
         return self.blocks.stop == len(self.ranks[0].decoder.blocks)
 
     @property
+    def is_whole(self) -> bool:
+        return len(self.ranks) == 1 and self.has_head and self.blocks.start == 0
+
+    @property
     def outlines_blocks(self) -> bool:
         """Inlined blocks run faster, but across devices, compiling them takes quadratic time."""
         return len(self.ranks) > 1 and len(self.ranks) * len(self.blocks) > MOST_INLINED_BLOCKS
@@ -85,22 +89,30 @@ def add_entries(module: ModuleBuilder, plan: StagePlan, *, with_probes: bool) ->
     for kind, size in entries:
         for is_probe in (False, True) if with_probes else (False,):
             _EntryWriter(module, plan, kind, size, is_probe).write()
-    is_remote = gpu_driver_of(module.library.target.name) in ("cuda", "hip")
-    if is_remote and plan.has_head and options.top_k is None:
+    driver = gpu_driver_of(module.library.target.name)
+    if plan.has_head and options.top_k is None:
+        width = sum(rank.decoder.vocabulary_size for rank in plan.ranks)
         for size in sorted({size for kind, size in entries if kind != "score"}):
-            _add_greedy(module, size, sum(rank.decoder.vocabulary_size for rank in plan.ranks))
+            if driver in ("cuda", "hip"):
+                _add_best(module, "greedy", size, width, ("values", "indices"))
+            elif driver is None and ("decode", size) in entries and plan.is_whole:
+                # IREE allocates two results as one, and cannot bind a part of that in advance.
+                _add_best(module, "pick", size, width, ("indices",))
 
 
-def _add_greedy(module: ModuleBuilder, size: int, vocabulary_size: int) -> None:
-    """Takes another entry's logits where they lie, so that only the best has to leave the GPU."""
+def _add_best(
+    module: ModuleBuilder, kind: str, size: int, width: int, names: Sequence[str]
+) -> None:
+    """Takes another entry's logits where they lie, and finds the best without the host."""
 
     def best(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> Sequence[Any]:
         return ops.top_k(given["logits"], 1)
 
-    entry = EntryPoint(f"greedy_bs{size}", module.library, is_probe=False)
-    logits = entry.argument(Port("logits", "float32", (size, 1, vocabulary_size)))
+    entry = EntryPoint(f"{kind}_bs{size}", module.library, is_probe=False)
+    logits = entry.argument(Port("logits", "float32", (size, 1, width)))
     values, indices = module.call(entry, "best", None, best, [{"logits": logits}])[0].results
-    module.add_entry(entry, {"values": values.buffer, "indices": indices.buffer})
+    results = {"values": values.buffer, "indices": indices.buffer}
+    module.add_entry(entry, {name: results[name] for name in names})
 
 
 def batch_from(inputs: dict[str, Any]) -> Batch:
@@ -233,7 +245,13 @@ class _EntryWriter:
         self, name: str, key: Hashable, body: Body, inputs: Sequence[Inputs], node: str = ""
     ) -> list[Symbol]:
         outlined = bool(node) and self.plan.outlines_blocks
-        outputs = self.module.call(self.entry, name, key, body, inputs, node, outlined=outlined)
+
+        def marked(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> Sequence[Any]:
+            if isinstance(given["x"], Symbol):
+                given["x"].trace.is_decoding = self.kind == "decode"
+            return body(rank, theta, step, given)
+
+        outputs = self.module.call(self.entry, name, key, marked, inputs, node, outlined=outlined)
         for rank, own in enumerate(outputs):
             position_of = self.plan.ranks[rank].position_of
             self.taps += [Tapped(tap, x, rank, position_of(tap)) for tap, x in own.taps.items()]

@@ -45,13 +45,17 @@ class Call:
     seq_lens: Integers
     page_ids: Integers
     other_tables: Mapping[Pool, Integers] = field(default_factory=dict)
+    steps: int = 1
+    """Of decode. Each after the first takes the best tokens of the one before."""
 
     @classmethod
-    def of(cls, kind: Kind, spans: Sequence[Span], batch_size: int, stride: int) -> "Call":
+    def of(
+        cls, kind: Kind, spans: Sequence[Span], batch_size: int, stride: int, steps: int = 1
+    ) -> "Call":
         """Pads rows to whole pages, and the batch with rows that have no tokens."""
         longest = max(len(span.tokens) for span in spans)
         length = 1 if kind == "decode" else pages_for(longest, stride) * stride
-        page_count = pages_for(max(span.start for span in spans) + length, stride)
+        page_count = pages_for(max(span.start for span in spans) + length + steps - 1, stride)
         tokens = np.zeros((batch_size, length), np.int64)
         starts, lengths = np.zeros((2, batch_size), np.int64)
         tables = {
@@ -63,7 +67,7 @@ class Call:
             for pool, pages in ((CACHE, span.pages), *span.other_pages.items()):
                 tables[pool][row, : len(pages)] = pages[:page_count]
             starts[row], lengths[row] = span.start, span.start + len(span.tokens)
-        return cls(kind, tokens, starts, lengths, tables.pop(CACHE), tables)
+        return cls(kind, tokens, starts, lengths, tables.pop(CACHE), tables, steps)
 
     @property
     def tables(self) -> dict[Pool, Integers]:
@@ -86,7 +90,7 @@ class Call:
 
 class Scores(NamedTuple):
     logits: Floats
-    """[N, 1 or L, V], or [N, 1, k] from a bundle exported with `--top-k`."""
+    """[N, 1 or L, V], or [N, 1, k] from a bundle exported with `--top-k`, or [N, steps, 1]."""
     token_ids: Integers | None = None
     """Unless all logits are there, the token that each logit belongs to."""
 
@@ -104,6 +108,8 @@ class Limits:
     """Each with the most keys that a query sees in it, if there is a limit."""
     mixes_tokens: bool = False
     """Whether a token's result depends on the rest of its call, through a scale per tensor."""
+    runs_ahead: bool = False
+    """Whether a call may have several steps."""
 
     def batch_size(self, kind: Kind, rows: int) -> int:
         """The smallest that holds `rows`, or else the largest."""

@@ -68,6 +68,7 @@ def limits_of(manifest: Manifest) -> Limits:
         Limits.tokens_per_prefill if manifest.gpu_driver else _CPU_TOKENS_PER_PREFILL,
         manifest.pools,
         mixes_tokens=any(choice.op == "amax" for choice in manifest.kernels),
+        runs_ahead=bool(manifest.batch_sizes("pick")),
     )
 
 
@@ -124,6 +125,8 @@ class CompiledEngine(Engine):
             session.copy_page(caches, pool, source, target)
 
     def run(self, call: Call, cache: Any, *, best_only: bool = False) -> Scores:
+        if call.steps > 1:
+            return Scores(*self.sessions[0].run_ahead(call, cache[0]))
         results: list[Any] = [call.tokens]
         for session, caches in zip(self.sessions, cache, strict=True):
             results = session.run(call, results[0], caches, best_only=best_only)

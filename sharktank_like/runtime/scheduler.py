@@ -4,6 +4,8 @@ A prompt is always computed by prefill, and a new token by decode, whose sums di
 bits. So neither the prefix cache nor starting over can change an answer.
 """
 
+import itertools
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -15,6 +17,8 @@ from sharktank_like.support.errors import InputError
 from sharktank_like.support.limits import LARGEST_BATCH
 
 Row = tuple[Request, Span]
+
+_MOST_STEPS, _SECONDS_AHEAD = 8, 0.05
 
 
 class Scheduler:
@@ -38,10 +42,15 @@ class Scheduler:
         self.running: list[Request] = []
         """The oldest first."""
         self.preemptions = 0
+        self._seconds_per_step = _SECONDS_AHEAD
 
     @property
     def is_idle(self) -> bool:
         return not self.waiting and not self.running
+
+    @property
+    def _could_admit(self) -> bool:
+        return bool(self.waiting) and len(self.running) < self._most_running
 
     def add(self, request: Request) -> None:
         request.pages, request.computed = {}, 0
@@ -68,7 +77,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Few prompts are read at a time, so that later ones find their prefixes in the cache."""
-        while self.waiting and len(self.running) < self._most_running:
+        while self._could_admit:
             reading = sum(request.computed < request.prompt_length for request in self.running)
             if reading >= self._rows("prefill"):
                 return
@@ -140,21 +149,26 @@ class Scheduler:
 
     def _feed(self, kind: Kind, batch: Sequence[Row]) -> list[tuple[Request, Delta]]:
         size, deltas = self._limits.batch_size(kind, len(batch)), []
-        call = Call.of(kind, [span for _, span in batch], size, self._limits.stride)
         best_only = kind != "score" and all(request.takes_the_best for request, _ in batch)
+        steps = self._steps_ahead(batch) if kind == "decode" and best_only else 1
+        spans = [Span.of(s.tokens, s.start, r.pages) for r, s in batch]
+        call, began = Call.of(kind, spans, size, self._limits.stride, steps), time.perf_counter()
         scores = self.engine.run(call, self.cache.storage, best_only=best_only)
+        if kind == "decode":
+            self._seconds_per_step = (time.perf_counter() - began) / steps
         known = {request: len(request.tokens) for request, _ in batch}
-        for row, (request, span) in enumerate(batch):
-            if span.start >= known[request]:
-                was_picked = request.tokens[span.start :] == span.tokens
-                if not was_picked or request not in self.running:
-                    continue
-                request.accepted += 1
+        for step, (row, (request, span)) in itertools.product(range(steps), enumerate(batch)):
+            is_draft = span.start >= known[request]
+            if is_draft and request.tokens[span.start :] != span.tokens:
+                continue
+            if request not in self.running:  # it has ended in an earlier row or step
+                continue
+            request.accepted += is_draft
             request.computed += len(span.tokens)
             if span.start < request.prompt_length:
                 self.cache.remember(request.pages, request.keys, span.start, request.computed)
             try:
-                delta = self._read(request, span, scores, row)
+                delta = self._read(request, span, scores, row, step)
             except InputError as error:
                 if not self._is_serving:
                     raise
@@ -165,11 +179,24 @@ class Scheduler:
                     self.remove(request)
         return deltas
 
-    def _read(self, request: Request, span: Span, scores: Scores, row: int) -> Delta | None:
-        logits = scores.logits[row, : len(span.tokens)]
+    def _steps_ahead(self, batch: Sequence[Row]) -> int:
+        """Several, if the batch is all that there is to do, and they are over in a moment."""
+        requests = [request for request, _ in batch]
+        is_all = requests == self.running and all(request.is_up_to_date for request in requests)
+        if not self._limits.runs_ahead or not is_all or self._could_admit:
+            return 1
+        room = min(request.final_length - len(request.tokens) for request in requests)
+        steps = max(1, min(room, _MOST_STEPS, int(_SECONDS_AHEAD / self._seconds_per_step)))
+        fit = all(self.cache.prepare(r.pages, r.computed, r.computed + steps) for r in requests)
+        return steps if fit else 1
+
+    def _read(
+        self, request: Request, span: Span, scores: Scores, row: int, step: int
+    ) -> Delta | None:
+        logits = scores.logits[row, step : step + len(span.tokens)]
         if request.has_prompt_to_score:
             request.score_prompt(logits, span.start)
         if request.computed < len(request.tokens):
             return None
-        ids = None if scores.token_ids is None else scores.token_ids[row, 0]
+        ids = None if scores.token_ids is None else scores.token_ids[row, step]
         return request.advance(logits[-1], ids, self.engine.agree_on)

@@ -1,7 +1,7 @@
 """One module of a bundle, loaded into IREE's runtime."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,25 @@ class Program:
         with self._opened.calling():
             self._context.invoke(self._module.lookup_function(name), arguments, results)
         return [results.get_as_object(number, rt.HalBufferView) for number in range(len(results))]
+
+    @contextmanager
+    def queue(self) -> Iterator[Callable[[str, Sequence[Any]], list[Any]]]:
+        """Gives an `invoke` that does not wait. The calls run in order, once all are made."""
+        fences = [self._new_fence()]
+
+        def add(name: str, views: Sequence[Any]) -> list[Any]:
+            results = self.invoke(f"{name}$async", [*views, fences[-1], done := self._new_fence()])
+            fences.append(done)
+            return results
+
+        try:
+            yield add
+        finally:
+            fences[0].signal()
+            fences[-1].wait()
+
+    def _new_fence(self) -> Any:
+        return rt.HalFence.create_at(self.devices[0].create_semaphore(0), 1)
 
 
 class _Caches(list[Any]):
@@ -121,6 +140,31 @@ class Session:
             if last != call.entry:
                 views = program.invoke(last, views)
             return transfers.download(views, _dtypes(entries[last].results))
+
+    def run_ahead(self, call: Call, caches: Sequence[Any]) -> list[Array]:
+        """Queues all the steps at once, each on the tokens that the one before is yet to pick.
+
+        Between two calls, the weights push Python and IREE out of the processor's caches, so they
+        take several times as long as they do in a row.
+        """
+        program, transfers, size = self.program, self.program.transfers[0], len(call.tokens)
+        ports = self.stage.entries[call.entry].arguments[1 : -len(caches)]
+        arrays, is_live, logits, picked = call.arguments, call.new_tokens > 0, [], []
+        with program.in_use(), memory_for("the model's activations"):
+            with program.queue() as queue:
+                (tokens,) = transfers.upload([call.tokens], ["int64"])
+                for _ in range(call.steps):
+                    rest = transfers.upload([arrays[port.name] for port in ports], _dtypes(ports))
+                    logits += queue(call.entry, [tokens, *rest, *caches])
+                    picked += queue(f"pick_bs{size}", logits[-1:])
+                    tokens = rt.HalBufferView(picked[-1].get_buffer(), [size, 1], TYPES["int64"][0])
+                    arrays |= {
+                        key: arrays[key] + is_live for key in ("start_positions", "seq_lens")
+                    }
+            ids = transfers.download(picked, ["int64"] * call.steps)
+            mapped = (x.get_buffer().map().asarray(x.shape, np.dtype(np.float32)) for x in logits)
+            best = [np.take_along_axis(x, own, -1) for x, own in zip(mapped, ids, strict=True)]
+        return [np.concatenate(best, 1), np.concatenate(ids, 1)]
 
 
 def final_entry(stage: Stage, call: Call, best_only: bool) -> str:

@@ -115,7 +115,8 @@ def _compare_with_probe(outcome: Outcome, comparison: LocalComparison) -> None:
             comparison.check(END_TO_END, f"logits {name}", _pick(logits, results), expected)
     if outcome.best is not None:
         largest = outcome.shipped[0].amax(-1, keepdim=True)
-        for got in (outcome.best[0], _pick(outcome.shipped[0], outcome.best)):
+        *values, indices = outcome.best
+        for got in (*values, _pick(outcome.shipped[0], [largest, indices])):
             comparison.check(END_TO_END, "greedy token", got, largest)
 
 

@@ -32,7 +32,7 @@ class Outcome:
     """From the shipped entries on caches that they update themselves, which `iree-run-module`
     cannot show."""
     best: list[torch.Tensor] | None
-    """What the greedy entry, if there is one, makes of the shipped logits."""
+    """What the entry that picks a token, if there is one, makes of the shipped logits."""
     strays: list[str]
     """Where an interpreted kernel reached outside a tensor."""
 
@@ -59,6 +59,8 @@ class _StageRun:
 
     def best_of(self, call: Call, logits: torch.Tensor) -> list[torch.Tensor] | None:
         entry = final_entry(self.stage, call, best_only=call.kind != "score")
+        if call.kind == "decode" and (pick := f"pick_bs{len(call.tokens)}") in self.stage.entries:
+            entry = pick
         if entry == call.entry:
             return None
         results = self.runner.run(entry, self.stage.entries[entry], {"logits": logits})

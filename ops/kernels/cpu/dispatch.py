@@ -9,29 +9,61 @@ import torch
 from sharktank_like.ops.emit.executables import Executable
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Buffer, Symbol, Trace
-from sharktank_like.ops.kernels.cpu.memory import Memory
+from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
+from sharktank_like.ops.kernels.cpu.phases import Phase, Results, count_counters, write_phases
+from sharktank_like.ops.kernels.cpu.processors import register_tile
+from sharktank_like.ops.kernels.shared.channels import round_up
 from sharktank_like.ops.kernels.shared.elements import stored_type
-from sharktank_like.ops.registry import Target
 
 _UNBOUNDED = 2**40  # nothing reads a binding's declared size, so none is passed
-
-
-def register_tile(target: Target) -> tuple[int, int]:
-    """The (lanes, rows) of f32 sums that fit the vector registers, with room for the operands."""
-    return (32, 8) if "avx512f" in target.features else (16, 6)
+_MOST_BINDINGS = 19  # before a kernel adds its own, as IREE allows 32
 
 
 class CpuDispatch(Executable):
-    def __init__(self, trace: Trace, workgroups: Size, rows: tuple[Size, ...] | None) -> None:
+    """Kernels write its last phase. Only in decode does it get more than one."""
+
+    def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.workgroups, self.rows = workgroups, rows
         self.lanes, self.most_rows = register_tile(trace.target)
+        self.phases: list[Phase] = []
         self._memrefs: dict[Buffer, str] = {}
+        self._results = Results(trace)
+        self._stack_tops: list[int] = []
+        self._stack_views: list[str] = []
         self.prologue.append(f"%unbounded = arith.constant {_UNBOUNDED} : index")
-        self.workgroup = self.op("stream.dispatch.workgroup.id[0] : index", "index")
+
+    @property
+    def workgroup(self) -> Value:
+        return self.phases[-1].workgroup
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._bindings) <= _MOST_BINDINGS
+
+    def begin_phase(self, workgroups: Size, rows: tuple[Size, ...] | None) -> None:
+        self.phases.append(Phase(workgroups, Value(self, self.new_name(), "index"), rows))
+        self.lines = self.phases[-1].lines
+        self._stack_tops.append(0)
+
+    def close(self) -> None:
+        if self._stack_views:
+            stack = f"memref<{max(self._stack_tops)}xi8>"
+            self.prologue.append(f"%stack = memref.alloca() alignment = {CACHE_LINE} : {stack}")
+            self.prologue += [view.format(stack) for view in self._stack_views]
+        if len(self.phases) == 1:
+            self.prologue.append(f"{self.workgroup} = stream.dispatch.workgroup.id[0] : index")
+        else:
+            self.lines, self.names = [], [self.names[0], "to", self.names[-1]]
+            pause = "pause" if "sse2" in self.trace.target.features else "yield"
+            counters = self.trace.zeros(count_counters(self.phases), torch.int64)
+            write_phases(self, self.phases, self.update(counters), pause)
+        super().close()
+        self._results.hand_out()
 
     def workload(self) -> list[str]:
-        return [self.trace.index(self.workgroups).name]
+        first, *others = self.phases
+        count = max(phase.shares for phase in self.phases) if others else first.workgroups
+        return [self.trace.index(count).name]
 
     def count_workgroups(self, workload: list[str]) -> list[str]:
         counts = f"{workload[0]}, %one, %one : index, index, index"
@@ -52,9 +84,13 @@ class CpuDispatch(Executable):
         return self._bind(tensor, is_input=True, is_output=True)
 
     def stack(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Memory:
-        """Scratch memory. IREE allows a dispatch 32 KiB."""
+        """Scratch memory, which phases take turns in. IREE allows a dispatch 32 KiB."""
         name, memref = self.new_name(), f"memref<{rows * width}x{stored_type(dtype)}>"
-        self.prologue.append(f"{name} = memref.alloca() alignment = 64 : {memref}")
+        self._stack_views += [
+            f"{name}_at = arith.constant {self._stack_tops[-1]} : index",
+            f"{name} = memref.view %stack[{name}_at][] : {{}} to {memref}",
+        ]
+        self._stack_tops[-1] += round_up(rows * width * dtype.itemsize, CACHE_LINE)
         return Memory(self, name, memref, dtype, width)
 
     def sum_of(self, row: Memory, width: int, term: Callable[[Value], Value]) -> Value:
@@ -81,38 +117,52 @@ class CpuDispatch(Executable):
 
     def _bind(self, tensor: Symbol, *, is_input: bool, is_output: bool) -> Memory:
         memref = f"memref<?x{stored_type(tensor.dtype)}>"
-        binding = self.bind(tensor.buffer, is_input=is_input, is_output=is_output)
+        buffer, offset = tensor.buffer, 0
+        is_new = not is_input and buffer not in self._memrefs
+        if buffer in self._results.offsets or (is_new and self.trace.is_decoding):
+            buffer, offset = self._results.joined, self._results.place(buffer)
+        binding = self.bind(buffer, is_input=is_input, is_output=is_output)
         if tensor.buffer not in self._memrefs:
-            self._memrefs[tensor.buffer] = self.new_name()
-            self.prologue.append(
-                f"{self._memrefs[tensor.buffer]} = stream.binding.subspan {binding}[%zero] "
-                f": !stream.binding -> {memref}{{%unbounded}}"
-            )
+            name = self._memrefs[tensor.buffer] = self.new_name()
+            self.prologue += [
+                f"{name}_at = arith.constant {offset} : index",
+                f"{name} = stream.binding.subspan {binding}[{name}_at] "
+                f": !stream.binding -> {memref}{{%unbounded}}",
+            ]
         stride = self.size(tensor.buffer.shape[-1])
         first = tensor.columns.start if tensor.columns else 0
         return Memory(self, self._memrefs[tensor.buffer], memref, tensor.dtype, stride, first)
 
 
+def _with_new_phase(trace: Trace, workgroups: Size, rows: tuple[Size, ...] | None) -> CpuDispatch:
+    code = trace.joinable(CpuDispatch)
+    if code is None or not trace.is_decoding or not code.has_room:
+        code = trace.begin(CpuDispatch(trace))
+    code.begin_phase(workgroups, rows)
+    return code
+
+
 @contextmanager
 def per_workgroup(trace: Trace, name: str, workgroups: Size) -> Iterator[CpuDispatch]:
-    """A dispatch of its own, whose workgroups may read anything."""
-    trace.flush()
-    code = CpuDispatch(trace, workgroups, rows=None)
+    """Its workgroups may read anything that earlier kernels wrote."""
+    code = _with_new_phase(trace, workgroups, rows=None)
     code.names.append(name)
-    yield code
-    code.close()
+    with code.scope():
+        yield code
+    if not trace.is_decoding:
+        trace.flush()
 
 
 @contextmanager
 def per_row(trace: Trace, name: str, x: Symbol) -> Iterator[tuple[CpuDispatch, Value]]:
     """Code for one row of `x`, that reads no other row of any activation.
 
-    Neighbouring kernels of this kind share one dispatch. Each still stores its result, so
+    Neighbouring kernels of this kind share one phase. Each still stores its result, so
     validation can look at the very code that ships.
     """
     code = trace.joinable(CpuDispatch)
-    if code is None or code.rows != x.shape[:-1]:
-        code = trace.begin(CpuDispatch(trace, x.count_rows(), x.shape[:-1]))
+    if code is None or code.phases[-1].rows != x.shape[:-1] or not code.has_room:
+        code = _with_new_phase(trace, x.count_rows(), x.shape[:-1])
     code.names.append(name)
     with code.scope():
         yield code, code.workgroup

@@ -8,6 +8,8 @@ from sharktank_like.ops.emit.mlir import Code, Size, Value, type_of
 from sharktank_like.ops.kernels.shared.elements import from_stored, stored_type, to_stored
 
 CACHE_LINE = 64
+INTO_L2, READ_ONCE = 2, 0
+"""For a prefetch. L2 can wait for more lines at once than L1, and what is read once passes it by."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,14 @@ class Memory:
         op, suffix = ("vector.store", f", {value.type}") if value.lanes else ("memref.store", "")
         self.code.lines.append(f"{op} {value}, {self._place(index)} : {self.type}{suffix}")
 
-    def prefetch(self, index: Size) -> None:
-        """Into the L2 cache, which can wait for more lines at once than L1."""
-        place = self._place(index)
-        self.code.lines.append(f"memref.prefetch {place}, read, locality<2>, data : {self.type}")
+    def update(self, kind: str, index: Size, value: Value) -> Value:
+        """Atomically, as `addi` or `ori`. Returns what was there."""
+        operands = f"{value}, {self._place(index)} : ({value.type}, {self.type})"
+        return self.code.op(f"memref.atomic_rmw {kind} {operands} -> {value.type}", value.element)
+
+    def prefetch(self, index: Size, locality: int = INTO_L2) -> None:
+        hints = f"read, locality<{locality}>, data"
+        self.code.lines.append(f"memref.prefetch {self._place(index)}, {hints} : {self.type}")
 
     def _place(self, index: Size) -> str:
         return f"{self.name}[{self.code.index(self.offset + index)}]"

@@ -6,8 +6,8 @@ neighbouring columns, a *quad*, which is what integer dot products take. With 4 
     word 0:  byte 0 = [k4|k0]  byte 1 = [k5|k1]  byte 2 = [k6|k2]  byte 3 = [k7|k3]
 
 so one shift and one mask give a quad. A width that does not divide 8 is cut into slices that do,
-such as 4 + 2 for 6 bits, each with words of its own. Each of a block's words goes to another
-stream. Scales and the like keep their stored types, in one stream each.
+such as 4 + 2 for 6 bits, each with words of its own. A block is a row, whose words are dealt out
+to the streams. Scales and the like keep their stored types, in one stream each.
 """
 
 import functools
@@ -20,6 +20,7 @@ from torch.nn import functional
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Quad, Strip, as_panels, rows_of
+from sharktank_like.ops.kernels.cpu.processors import reading_of
 from sharktank_like.ops.kernels.shared.channels import (
     PANEL,
     Channels,
@@ -40,6 +41,7 @@ BLOCK = 32
 SMALLEST_GROUP = 16
 
 _EACH_BYTE = 0x01010101
+_FACTOR_BYTES_AHEAD = 1024
 
 
 def as_grouped(weight: InferenceTensor) -> GroupedLayout | None:
@@ -66,6 +68,7 @@ class PackedPanels(Panels):
         self.depth = round_up(self.lead + first.shape[-1], BLOCK)
         self.unit = SMALLEST_GROUP if layout.group % BLOCK else BLOCK
         """How many columns in a row are sure to share their factors."""
+        self._streams = reading_of(trace.target).streams
         self.codes = trace.parameter("packed", self._pack_codes, *weights)
         self._shares_a_byte = layout.has_offset and layout.factor_bits <= 4
         keys = [
@@ -97,8 +100,6 @@ class PackedPanels(Panels):
         """Loops over runs of `unit` columns, each as its first block and its first quad in that."""
         blocks = -(-unit // BLOCK)
         for block in strip.code.range(start // BLOCK, stop // BLOCK, blocks):
-            for later in range(blocks):
-                strip.prefetch_after(self.codes, block + later)
             for first_quad in range(0, BLOCK // QUAD, unit // QUAD):
                 yield block, first_quad
 
@@ -106,8 +107,9 @@ class PackedPanels(Panels):
         """Per channel, a word of four unsigned codes."""
         parts = []
         for lowest, size in _slices(self.layout.bits):
-            stream = strip.start(self.codes, lowest + quad // (8 // size))
-            word = stream.load_raw(block * PANEL, strip.lanes)
+            was_read = isinstance(quad, int) and quad % (8 // size) > 0
+            find = strip.at if was_read else strip.reading
+            word = find(self.codes, block, lowest + quad // (8 // size)).load_raw(0, strip.lanes)
             if size < 8:
                 shift = quad % (8 // size) * size
                 word = word >> (shift if isinstance(shift, int) else shift.to("i32"))
@@ -124,11 +126,15 @@ class PackedPanels(Panels):
 
         def plane(key: str) -> Value:
             stored = self._planes["scale" if key == "offset" and self._shares_a_byte else key]
-            place = self._group(strip, key, column).at_most(rows_of(stored) - 1) * PANEL
+            group = self._group(strip, key, column).at_most(rows_of(stored) - 1)
+            if self.layout.has_index:
+                place = strip.at(stored, group)
+            else:
+                place = strip.reading(stored, group, bytes_ahead=_FACTOR_BYTES_AHEAD)
             if self._shares_a_byte and key in ("scale", "offset"):
-                byte = strip.start(stored).load_raw(place, strip.lanes).to("i32", signed=False)
+                byte = place.load_raw(0, strip.lanes).to("i32", signed=False)
                 return (byte & 15 if key == "scale" else byte >> 4).to("f32")
-            return strip.start(stored).load(place, strip.lanes)
+            return place.load(0, strip.lanes)
 
         scale, offset = group_factors(self.layout, plane)
         scale_type = self._like.planes["scale"].dtype
@@ -166,7 +172,8 @@ class PackedPanels(Panels):
             return torch.cat(parts, -1).flatten(-2)
 
         bits, blocks = self.layout.bits, self.depth // BLOCK
-        return as_panels(self.channels, weights, words, blocks * bits, torch.int32, bits)
+        sizes = blocks * bits, torch.int32, bits, self._streams
+        return as_panels(self.channels, weights, words, *sizes)
 
     def _parameter(self, trace: Trace, key: str, weights: Sequence[InferenceTensor]) -> Symbol:
         if key == "group_index":

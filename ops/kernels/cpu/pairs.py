@@ -12,7 +12,8 @@ import torch
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol
 from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder, Sums
-from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row, register_tile
+from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row
+from sharktank_like.ops.kernels.cpu.processors import register_tile
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Strip, is_dense
 from sharktank_like.ops.kernels.cpu.rounding import scale_of_row
 from sharktank_like.ops.kernels.cpu.x86 import instruction
@@ -72,8 +73,7 @@ class PairArithmetic(Arithmetic):
 
 def _pair(strip: Strip, stored: Symbol, row: Value, number: int) -> Value:
     """Looks up each byte of a bfloat16 by the code's magnitude, and then puts them in order."""
-    streams = (strip.start(stored, 2 * number + n) for n in (0, 1))
-    first, second = (stream.load_raw(row * PANEL, PANEL) for stream in streams)
+    first, second = (strip.reading(stored, row, 2 * number + n).load_raw(0, PANEL) for n in (0, 1))
     codes = first.joined(second)
     magnitudes = torch.arange(_SIGN, dtype=torch.uint8).view(stored.dtype).float()
     widened = (magnitudes / SHRINKAGE.get(stored.dtype, 1)).bfloat16()

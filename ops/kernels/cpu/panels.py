@@ -4,12 +4,14 @@ A panel holds 32 output channels, whose values for each k lie together. A vector
 output channel, and a product needs no sum across lanes. Matrices that share an input follow one
 another, and so do a stack's experts.
 
-A core reads memory up to 1.5 times as fast from several places at once as from one. So the rows of
-all panels are dealt out to a few streams, [streams][panels][rows][32]:
+Most cores read memory up to 1.5 times as fast from several places at once as from one. So the
+columns of all panels are dealt out to as many streams as suit the processor. Here are four:
 
     stream 0:   panel 0: k0 k4 k8 ...   panel 1: k0 k4 k8 ...
     stream 1:   panel 0: k1 k5 k9 ...   panel 1: k1 k5 k9 ...
     ...
+
+What a step of the product takes is a *row*, and the shape is [streams][panels][rows][n x 32].
 """
 
 import functools
@@ -26,6 +28,7 @@ from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch
 from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
+from sharktank_like.ops.kernels.cpu.processors import reading_of
 from sharktank_like.ops.kernels.shared.channels import (
     PANEL,
     Channels,
@@ -39,8 +42,6 @@ from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 
 QUAD = 4
 
-_PREFETCH_BYTES = 1536
-
 
 @dataclass(frozen=True)
 class Strip:
@@ -53,21 +54,30 @@ class Strip:
     is_cached: bool = False
     """It was asked for already."""
 
-    def start(self, parameter: Symbol, stream: Size = 0) -> Memory:
-        _, panels, rows, _ = parameter.shape
-        first_row = (self.panel + stream * panels) * rows
-        return self.code.read(parameter) + (first_row * PANEL + self.lane)
+    def at(self, parameter: Symbol, row: Size, number: Size = 0) -> Memory:
+        """One of a row's vectors."""
+        streams, panels, rows, length = parameter.shape
+        first_row = (self.panel + number % streams * panels) * rows
+        offset = (first_row + row) * length + number // streams * PANEL
+        return self.code.read(parameter) + (offset + self.lane)
+
+    def reading(
+        self, parameter: Symbol, row: Size, number: Size = 0, bytes_ahead: int | None = None
+    ) -> Memory:
+        """`at`, with a prefetch further on. Those are a tenth faster one by one than in bursts."""
+        place, size = self.at(parameter, row, number), parameter.dtype.itemsize
+        reading = reading_of(parameter.trace.target)
+        ahead = bytes_ahead or reading.bytes_ahead
+        for offset in range(0, 0 if self.is_cached else self.lanes * size, CACHE_LINE):
+            place.prefetch((ahead + offset) // size, reading.locality)
+        return place
 
     def prefetch(self, parameter: Symbol, first: Size, count: int) -> None:
         """Asks for `count` elements of every stream."""
         line = CACHE_LINE // parameter.dtype.itemsize
-        for stream in range(streams_of(parameter) if self.lanes else 0):
+        for stream in range(streams_of(parameter)):
             for offset in range(0, count, line):
-                self.start(parameter, stream).prefetch(first + offset)
-
-    def prefetch_after(self, parameter: Symbol, row: Value) -> None:
-        ahead = _PREFETCH_BYTES // parameter.dtype.itemsize
-        self.prefetch(parameter, row * PANEL + ahead, 0 if self.is_cached else PANEL)
+                self.at(parameter, 0, stream).prefetch(first + offset)
 
 
 Quad = Callable[[int], Value]
@@ -86,7 +96,8 @@ class Panels(ABC):
 
     @property
     def panel_bytes(self) -> int:
-        return streams_of(self.codes) * rows_of(self.codes) * PANEL * self.codes.dtype.itemsize
+        codes = self.codes
+        return streams_of(codes) * rows_of(codes) * codes.width * codes.dtype.itemsize
 
     @abstractmethod
     def quads(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Quad]]:
@@ -114,7 +125,7 @@ class DensePanels(Panels):
     def __init__(self, trace: Trace, weights: Sequence[InferenceTensor]) -> None:
         first = weights[0]
         self.channels, self.depth = Channels.of(weights), round_up(first.shape[-1], QUAD)
-        self._is_native = is_dense(first)
+        self._is_native, self._streams = is_dense(first), reading_of(trace.target).streams
         self._dtype = first.dtype if self._is_native else torch.float32
         self.codes = trace.parameter("panels", self._pack, *weights)
         if self._is_native and not isinstance(first, PrimitiveTensor):
@@ -122,10 +133,9 @@ class DensePanels(Panels):
 
     def quads(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Quad]]:
         def load(row: Value, column: int) -> Value:
-            return strip.start(self.codes, column).load(row * PANEL, strip.lanes)
+            return strip.reading(self.codes, row, column).load(0, strip.lanes)
 
         for row in strip.code.range(start // QUAD, stop // QUAD):
-            strip.prefetch_after(self.codes, row)
             yield row * QUAD, functools.partial(load, row)
 
     def _pack(self, *weights: InferenceTensor) -> Plane:
@@ -134,7 +144,8 @@ class DensePanels(Panels):
             values = stored.load() if self._is_native else weight.dequantize()
             return pad_columns(values, self.depth)
 
-        return as_panels(self.channels, weights, elements, self.depth, self._dtype, QUAD)
+        sizes = self.depth, self._dtype, QUAD, self._streams
+        return as_panels(self.channels, weights, elements, *sizes)
 
 
 def as_panels(
@@ -143,14 +154,17 @@ def as_panels(
     values_of: Callable[[Any], torch.Tensor],
     width: int,
     dtype: torch.dtype,
-    streams: int = 1,
+    per_row: int = 1,
+    most_streams: int = 1,
 ) -> Plane:
     """From a function that gives each weight's [..., channels, width]."""
+    streams = per_row if per_row <= most_streams else math.gcd(per_row, most_streams)
+    count = math.prod(weights[0].shape[:-2]) * channels.count // PANEL
+    shape = streams, count, width // per_row, per_row // streams * PANEL
 
     def load() -> torch.Tensor:
         stacked = channels.stack([values_of(weight) for weight in weights])
         dealt = stacked.reshape(-1, PANEL, width // streams, streams)
-        return dealt.permute(3, 0, 2, 1).contiguous()
+        return dealt.permute(3, 0, 2, 1).contiguous().view(shape)
 
-    count = math.prod(weights[0].shape[:-2]) * channels.count // PANEL
-    return Plane((streams, count, width // streams, PANEL), dtype, load)
+    return Plane(shape, dtype, load)

@@ -14,10 +14,10 @@ from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputO
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_workgroup
 from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
 from sharktank_like.ops.kernels.cpu.panels import Strip, rows_of
+from sharktank_like.ops.kernels.cpu.processors import most_streamed_rows
 from sharktank_like.ops.kernels.shared.channels import PANEL, round_up
 
 _DECODE_BYTES_PER_WORKGROUP = 65536
-_MOST_STREAMED_ROWS = 2
 # These three share the 32 KiB of stack that IREE allows, whatever the matrix's size.
 _ROWS_PER_WORKGROUP = 96
 _DECODED_BYTES = 16384
@@ -37,11 +37,13 @@ class Product:
         groups = self.panel_count * self.panels.panel_bytes // _DECODE_BYTES_PER_WORKGROUP
         self.group_count = min(self.panel_count, max(2, 1 << groups.bit_length()))
         """A power of two, which the usual numbers of cores divide."""
+        if self.trace.is_decoding:  # a phase keeps neighbours together by itself
+            self.group_count = self.panel_count
         self.block_rows = round_up(_ROWS_PER_WORKGROUP, arithmetic.most_rows)
 
     def decode(self, rows: int) -> None:
         """Few rows: memory is the limit, so each workgroup reads a group of panels once."""
-        tiled = rows > _MOST_STREAMED_ROWS
+        tiled = rows > most_streamed_rows(self.trace.target)
         order = self._take_input(tiled=tiled)
         with per_workgroup(self.trace, "linear_decode", self.group_count) as code:
             for panel in self._panels_of_group(code, code.workgroup):
@@ -194,8 +196,8 @@ class _Slab:
         """Asks for a share of the slab at `start`, so that it arrives while this one is used."""
         panels = self._arithmetic.panels
         columns_per_row = panels.depth // rows_of(panels.codes)
-        length = -(-self.columns // columns_per_row * PANEL // shares)
-        first = start // columns_per_row * PANEL + share * length
+        length = -(-self.columns // columns_per_row * panels.codes.width // shares)
+        first = start // columns_per_row * panels.codes.width + share * length
         with self._code.when(share < shares):
             Strip(self._code, panel, 0, PANEL).prefetch(panels.codes, first, length)
 

@@ -109,8 +109,7 @@ def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
             held = values.load(place)
             return (place >= column) | value.equals(value).select(value > held, held.equals(held))
 
-        for column in code.range(0, x.width):
-            value = source.load(column)
+        def insert(value: Value, column: Value) -> None:
             with code.when(beats(value, column, code.index(k - 1))):
                 for step in code.range(0, k):  # from the end, move smaller values down by one
                     place = k - 1 - step
@@ -119,4 +118,10 @@ def top_k(trace: Trace, x: Symbol, k: int) -> tuple[Symbol, Symbol]:
                     with code.when(beats(value, column, place)):
                         indices.store(place, shift.select(indices.load(above), column))
                         values.store(place, shift.select(values.load(above), value))
+
+        for first, lanes in code.chunks(x.width, code.lanes):
+            chunk, least = source.load(first, lanes), values.load(k - 1)
+            cannot_enter = (chunk <= least).reduce("and") & (code.index(first) >= k)
+            for column in code.range(first, cannot_enter.select(code.index(first), first + lanes)):
+                insert(source.load(column), column)
     return results

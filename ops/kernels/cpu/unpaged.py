@@ -12,7 +12,8 @@ import torch
 from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_workgroup, register_tile
+from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_workgroup
+from sharktank_like.ops.kernels.cpu.processors import register_tile
 from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
 from sharktank_like.ops.kernels.cpu.transposing import column_groups, load_columns, store_columns
 from sharktank_like.ops.kernels.shared.formulas import LOWEST, exp_of_negative
@@ -166,7 +167,7 @@ class _Tile:
         code, size = self.code, self.dim * self.lanes
         if size <= _MOST_ON_STACK:
             return code.stack(self.dim, self.lanes)
-        tensor = code.trace.new((code.workgroups, size), torch.float32)
+        tensor = code.trace.new((code.phases[-1].workgroups, size), torch.float32)
         return code.write(tensor).row(code.workgroup)
 
     def _zeros(self) -> Value:
