@@ -97,7 +97,7 @@ def add_export(parser: argparse.ArgumentParser) -> None:
     add("--activation-dtype", str, "TYPE", "float32 (a CPU's default), float16 or bfloat16")
     add("--kv-cache-dtype", str, "TYPE", "float32, float16 (a CPU's default) or bfloat16")
     add("--top-k", positive, "K", "return the K best logits and their indices, not all logits")
-    add_switch(group, "--exact", "on a CPU, do not round the inputs of integer weights to int8")
+    add_switch(group, "--exact", "on a CPU, do not round inputs to int8 or bfloat16 for speed")
     add_switch(group, "--expert-parallel", "give each tensor-parallel rank some whole experts")
     add_switch(group, "--window-cache", "give layers with a window pages of their own")
     add_switch(group, "--skip-prefill", "leave out the prefill and score entries")

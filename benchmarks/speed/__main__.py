@@ -3,21 +3,28 @@
 Install the peer from source, since ready-made builds may lack this processor's instructions:
 
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python ".[benchmark]"
+
+For a second peer, build the target llama-bench of github.com/ikawrakow/ik_llama.cpp, with
+-DGGML_NATIVE=ON -DGGML_IQK_FA_ALL_QUANTS=OFF.
 """
 
 import argparse
 import json
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-import llama_cpp
-
 from benchmarks.speed import chart, limits, models
-from benchmarks.speed.runners import LlamaCpp, Ours, Transformers, Work
+from benchmarks.speed.runners import (
+    Ours,
+    Transformers,
+    Work,
+    fastest_ik_llama_cpp,
+    fastest_llama_cpp,
+    timed,
+)
 
-KINDS = ("f16", "fp8", "Q8_0", "Q4_0", "Q4_K_M")
+KINDS = ("bf16", "f16", "fp8", "Q8_0", "Q4_0", "Q4_K_M")
 WORK = {
     Work("Decode", 32, 32): KINDS,
     Work("Prefill of 128", 128): KINDS,
@@ -26,39 +33,14 @@ WORK = {
     Work("Decode of 8", 32, 32, sequences=8): ("Q8_0",),
 }
 HEADER = """\
-| Work | Weights | Ours | llama.cpp | Ratio | Of the limit | Over `transformers` |
+| Work | Weights | Ours | Over llama.cpp | Over ik_llama.cpp | Of the limit | Over `transformers` |
 |---|---|---|---|---|---|---|"""
-ROW = (
-    "| {work} | {kind} | {ours:.1f} | {theirs:.1f} | {ratio:.2f} | {share:.0%} | {over_eager:.1f} |"
-)
-
-
-@llama_cpp.llama_log_callback
-def _silence(level, text, data) -> None:
-    pass
-
-
-def timed(side: Callable[[Work], float], work: Work) -> float:
-    time.sleep(0.1)  # lets the other side's threads stop spinning
-    return side(work)
-
-
-def fastest_peer(path: Path, work: Work, threads: int, choices: dict[Work, bool]) -> LlamaCpp:
-    """Flash attention helps with some work and not with other, so each kind of work tries both."""
-    if work in choices:
-        return LlamaCpp(path, threads, work.sequences, choices[work])
-    peers = {flash: LlamaCpp(path, threads, work.sequences, flash) for flash in (True, False)}
-    choices[work] = max(peers, key=lambda flash: timed(peers[flash], work))
-    peers[not choices[work]].close()
-    return peers[choices[work]]
+ROW = "| {work} | {kind} | {ours:.1f} | {ratio:.2f} | {over_ik} | {share:.0%} | {over_eager:.1f} |"
 
 
 def measure(model: str, args: argparse.Namespace) -> Iterator[dict]:
-    checkpoint, choices = models.checkpoint(args.folder, model), {}
-    machine, eager = (
-        limits.Limits(args.folder, args.threads),
-        Transformers(checkpoint, args.threads),
-    )
+    checkpoint, choices, threads = models.checkpoint(args.folder, model), {}, args.threads
+    machine, eager = limits.Limits(args.folder, threads), Transformers(checkpoint, threads)
     for work, offered in WORK.items():
         kinds = [kind for kind in reversed(offered) if kind in args.kinds]
         if work.name not in args.work or not kinds:
@@ -67,24 +49,33 @@ def measure(model: str, args: argparse.Namespace) -> Iterator[dict]:
         for path in dict.fromkeys(models.gguf_file(args.folder, model, kind) for kind in kinds):
             own = [kind for kind in kinds if models.gguf_file(args.folder, model, kind) == path]
             bundles = {kind: models.bundle(args.folder, model, kind) for kind in own}
-            sides = {kind: Ours(bundle, args.threads) for kind, bundle in bundles.items()}
-            peer, before = fastest_peer(path, work, args.threads, choices), machine.measure()
-            sides["peer"] = peer
+            sides = {kind: Ours(bundle, threads) for kind, bundle in bundles.items()}
+            sides["peer"] = peer = fastest_llama_cpp(path, work, threads, choices)
+            if args.ik and work.sequences == 1:
+                sides["ik"] = fastest_ik_llama_cpp(args.ik, path, work, threads)
+            sides["limits"] = lambda _: machine.measure()
             turns = [{n: timed(side, work) for n, side in sides.items()} for _ in range(args.pairs)]
-            peak = tuple(map(max, before, machine.measure()))
             peer.close()
             for kind, bundle in bundles.items():
+                for turn in turns:
+                    turn["most"] = limits.tokens_per_second(
+                        work, bundle, checkpoint, turn["limits"]
+                    )
                 ours = median(turn[kind] for turn in turns)
+                over = {
+                    other: median(turn[kind] / turn[other] for turn in turns)
+                    for other in turns[0].keys() & {"peer", "ik", "most"}
+                }
                 yield {
                     "model": model,
                     "work": work.name,
                     "kind": kind,
                     "ours": ours,
-                    "theirs": median(turn["peer"] for turn in turns),
-                    "ratio": median(turn[kind] / turn["peer"] for turn in turns),
-                    "share": ours / limits.tokens_per_second(work, bundle, checkpoint, peak),
+                    "ratio": over["peer"],
+                    "over_ik": f"{over['ik']:.2f}" if "ik" in over else "",
+                    "share": over["most"],
                     "over_eager": ours / eager_speed,
-                    "limits": peak,
+                    "turns": turns,
                     "flash": choices[work],
                 }
 
@@ -94,15 +85,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     names = [work.name for work in WORK]
-    parser.add_argument("folder", type=Path, help="keeps the models (14 GB) and the results")
+    parser.add_argument("folder", type=Path, help="keeps the models (18 GB) and the results")
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=models.MODELS)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--work", nargs="+", choices=names, default=names)
+    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's llama-bench")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--pairs", type=int, default=5)
     args = parser.parse_args()
 
-    llama_cpp.llama_log_set(_silence, None)
     args.folder.mkdir(parents=True, exist_ok=True)
     rows = []
     for model in args.models:

@@ -42,8 +42,10 @@ def gguf_file(folder: Path, model: str, kind: str) -> Path:
     path = folder / f"{model}-{'f16' if kind == 'fp8' else kind}.gguf"
     if not path.exists():
         with replacing(path) as temporary:
-            if kind in ("f16", "fp8"):
-                write_gguf(checkpoint(folder, model), temporary)
+            if kind in ("bf16", "f16", "fp8"):
+                write_gguf(
+                    checkpoint(folder, model), temporary, "BF16" if kind == "bf16" else "F16"
+                )
             else:
                 quantize_by_peer(gguf_file(folder, model, "f16"), temporary, kind, threads=0)
     return path
@@ -53,6 +55,8 @@ def bundle(folder: Path, model: str, kind: str) -> Path:
     path = folder / f"{model}-{kind}"
     if not (path / "model.vmfb").exists():
         scheme = QuantizeOptions("fp8" if kind == "fp8" else "none", quantize_head=kind == "fp8")
-        options = ExportOptions(bs_decode=(1, 8) if kind == "Q8_0" else (1,), max_seq_len=CONTEXT)
+        options = ExportOptions(
+            bs_decode=(1, 8) if kind == "Q8_0" and model in MODELS else (1,), max_seq_len=CONTEXT
+        )
         compile_bundle(export(gguf_file(folder, model, kind), path, scheme, options))
     return path

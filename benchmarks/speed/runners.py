@@ -1,6 +1,9 @@
-"""The three sides. Each takes some work, does it greedily, and returns its tokens/s."""
+"""The sides. Each takes some work, does it greedily, and returns its tokens/s."""
 
+import json
+import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,12 +30,25 @@ class Work:
 
     def prompts(self) -> list[list[int]]:
         shape = (self.sequences, self.prompt_tokens)
-        return np.random.default_rng(0).integers(100, 30000, shape).tolist()
+        return np.random.default_rng(0).integers(100, 4000, shape).tolist()
 
     def speed(self, start: float, prefilled: float, end: float) -> float:
         if self.is_prefill:
             return self.prompt_tokens / (prefilled - start)
         return self.sequences * self.new_tokens / (end - prefilled)
+
+
+@llama_cpp.llama_log_callback
+def _silence(level, text, data) -> None:
+    pass
+
+
+llama_cpp.llama_log_set(_silence, None)
+
+
+def timed(side: Callable[[Work], float], work: Work) -> float:
+    time.sleep(0.1)  # lets the other side's threads stop spinning
+    return side(work)
 
 
 class Ours:
@@ -62,6 +78,8 @@ class LlamaCpp:
         self._model = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
         )
+        if not self._model:
+            raise RuntimeError(f"llama.cpp could not load {path}")
         options = llama_cpp.llama_context_default_params()
         options.n_ctx = options.n_batch = CONTEXT
         options.n_threads = options.n_threads_batch = threads
@@ -100,6 +118,36 @@ class LlamaCpp:
         last = range(length - 1, batch.n_tokens, length)
         logits = (llama_cpp.llama_get_logits_ith(self._context, at) for at in last)
         return [[int(np.ctypeslib.as_array(p, (self._vocabulary_size,)).argmax())] for p in logits]
+
+
+def fastest_llama_cpp(path: Path, work: Work, threads: int, choices: dict[Work, bool]) -> LlamaCpp:
+    """Flash attention helps with some work and not with other, so each kind of work tries both."""
+    if work in choices:
+        return LlamaCpp(path, threads, work.sequences, choices[work])
+    peers = {flash: LlamaCpp(path, threads, work.sequences, flash) for flash in (True, False)}
+    choices[work] = max(peers, key=lambda flash: timed(peers[flash], work))
+    peers[not choices[work]].close()
+    return peers[choices[work]]
+
+
+class IkLlamaCpp:
+    """Through its `llama-bench`, which takes one sequence, and does not even pick tokens."""
+
+    def __init__(self, program: Path, path: Path, threads: int, repacks: bool) -> None:
+        self._command = [program, "-m", path, "-t", threads, "-rtr", int(repacks), "-r", 1]
+
+    def __call__(self, work: Work) -> float:
+        sizes = ["-p", work.prompt_tokens]
+        if not work.is_prefill:
+            sizes = ["-p", 0, "-gp", f"{work.prompt_tokens},{work.new_tokens}"]
+        command = [*self._command, *sizes, "-n", 0, "-o", "json"]
+        run = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+        return json.loads(run.stdout[run.stdout.index("[\n") :])[0]["avg_ts"]
+
+
+def fastest_ik_llama_cpp(program: Path, path: Path, work: Work, threads: int) -> IkLlamaCpp:
+    peers = [IkLlamaCpp(program, path, threads, repacks) for repacks in (True, False)]
+    return max(peers, key=lambda peer: timed(peer, work))
 
 
 class Transformers:

@@ -83,6 +83,9 @@ class Value:
     def __or__(self, other: Operand) -> "Value":
         return self._binary(None, "ori", other)
 
+    def __xor__(self, other: Operand) -> "Value":
+        return self._binary(None, "xori", other)
+
     def __lshift__(self, other: Operand) -> "Value":
         return self._binary(None, "shli", other)
 

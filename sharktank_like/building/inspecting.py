@@ -85,6 +85,8 @@ def _describe_bundle(bundle: Bundle) -> str:
         lines.append(
             f"rounding    {len(manifest.rounded_inputs)} layers' inputs to int8, in blocks"
         )
+    if manifest.bfloat16_inputs:
+        lines.append(f"rounding    {len(manifest.bfloat16_inputs)} layers' inputs to bfloat16")
     for stage in manifest.stages:
         lines.append(stage.mlir + _describe_extent("blocks", stage.devices[0].cache.blocks))
         for device in stage.devices:

@@ -264,6 +264,8 @@ class Manifest:
     """Only of a torch module."""
     reaches: dict[str, int] = field(default_factory=dict)
     """For the pools whose layers all have a window: the most keys that a query sees."""
+    bfloat16_inputs: tuple[str, ...] = added(())
+    """As `rounded_inputs`, to bfloat16."""
 
     @property
     def pools(self) -> dict[Pool, int | None]:

@@ -19,7 +19,11 @@ from sharktank_like.bundle.manifest import (
     Stage,
     serving_config,
 )
-from sharktank_like.export.input_rounding import choose_nodes, with_rounded_inputs
+from sharktank_like.export.input_rounding import (
+    choose_bfloat16_nodes,
+    choose_nodes,
+    with_rounded_inputs,
+)
 from sharktank_like.export.module import ModuleBuilder, kernel_sources, report_kernels
 from sharktank_like.export.paged_llm import StagePlan, add_entries
 from sharktank_like.export.targets import for_devices
@@ -50,7 +54,11 @@ def export_model(
 
     ranks = split_model(model, options.tensor_parallelism_size, by_expert=options.expert_parallel)
     rounded_inputs = () if options.exact else choose_nodes(model, ranks, target)
-    ranks = [replace(r, theta=with_rounded_inputs(r.theta, rounded_inputs)) for r in ranks]
+    may_round = origin.has_weights and not options.exact
+    in_bfloat16 = choose_bfloat16_nodes(model, target) if may_round else ()
+    ranks = [
+        replace(r, theta=with_rounded_inputs(r.theta, rounded_inputs, in_bfloat16)) for r in ranks
+    ]
     stage_blocks = split_blocks(model, options.pipeline_parallelism_size)
     plans = [
         StagePlan(ranks, blocks, options, activation_dtype, cache_dtype, max_seq_len)
@@ -91,6 +99,7 @@ def export_model(
         scheme=model.scheme if is_quantized(model.theta) else "none",
         layer_formats=_layer_formats(model),
         cpu_features=tuple(sorted({f for m, _ in written for f in m.library.cpu_features})),
+        bfloat16_inputs=in_bfloat16,
         reaches={pool: reach for pool in pages.pools if (reach := pages.reach(pool))},
     )
     if model.tokenizer is not None:

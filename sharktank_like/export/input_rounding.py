@@ -1,4 +1,4 @@
-"""Lets integer weights take integer products, by rounding their inputs as llama.cpp does.
+"""Lets weights take products in their own type, by rounding their inputs as llama.cpp does.
 
 This changes the mathematics a little, so the manifest lists the nodes, and validation gives its
 reference the same quantizers.
@@ -6,12 +6,15 @@ reference the same quantizers.
 
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from sharktank_like.models.decoder import Model
 from sharktank_like.ops.kernels.cpu.integers import has_integer_product
+from sharktank_like.ops.kernels.cpu.pairs import has_pair_instruction
 from sharktank_like.ops.registry import Target
 from sharktank_like.sharding.ranks import Rank
-from sharktank_like.types.quantizers import BlockQuantizer
-from sharktank_like.types.tensors import InferenceTensor
+from sharktank_like.types.quantizers import BFloat16Quantizer, BlockQuantizer
+from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
 
@@ -29,8 +32,27 @@ def choose_nodes(model: Model, ranks: Sequence[Rank], target: Target) -> tuple[s
     return tuple(chosen)
 
 
-def with_rounded_inputs(theta: Theta, nodes: Iterable[str]) -> Theta:
-    return Theta({f"{node}.q_input": BlockQuantizer() for node in nodes} | theta.flatten())
+def choose_bfloat16_nodes(model: Model, target: Target) -> tuple[str, ...]:
+    """Not the head, which takes one row of a prompt, and so would gain nothing."""
+    return tuple(
+        name
+        for name, node in model.decoder.nodes().items()
+        if has_pair_instruction(target) and name != "output" and "q_input" in node.slots()
+        if f"{name}.q_input" not in model.theta and _is_bfloat16(_weight(model.theta, name))
+    )
+
+
+def with_rounded_inputs(theta: Theta, to_int8: Iterable[str], to_bfloat16: Iterable[str]) -> Theta:
+    added: dict[str, Leaf] = {f"{node}.q_input": BlockQuantizer() for node in to_int8}
+    added |= {f"{node}.q_input": BFloat16Quantizer() for node in to_bfloat16}
+    return Theta(added | theta.flatten())
+
+
+def _is_bfloat16(weight: InferenceTensor) -> bool:
+    """Most f16 files were converted from bfloat16, and have its values still."""
+    if not isinstance(weight, PrimitiveTensor) or weight.dtype != torch.float16:
+        return isinstance(weight, PrimitiveTensor) and weight.dtype == torch.bfloat16
+    return all(slab.bfloat16().float().equal(slab.float()) for _, slab in weight.slabs())
 
 
 def _weight(theta: Theta, node: str) -> InferenceTensor:

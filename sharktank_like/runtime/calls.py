@@ -84,6 +84,10 @@ class Call:
         return f"{self.kind}_bs{len(self.tokens)}"
 
     @property
+    def pick_entry(self) -> str:
+        return f"pick_bs{len(self.tokens)}"
+
+    @property
     def new_tokens(self) -> Integers:
         return self.seq_lens - self.start_positions
 

@@ -156,7 +156,7 @@ class Session:
                 for _ in range(call.steps):
                     rest = transfers.upload([arrays[port.name] for port in ports], _dtypes(ports))
                     logits += queue(call.entry, [tokens, *rest, *caches])
-                    picked += queue(f"pick_bs{size}", logits[-1:])
+                    picked += queue(call.pick_entry, logits[-1:])
                     tokens = rt.HalBufferView(picked[-1].get_buffer(), [size, 1], TYPES["int64"][0])
                     arrays |= {
                         key: arrays[key] + is_live for key in ("start_positions", "seq_lens")

@@ -226,6 +226,28 @@ class NarrowQuantizer(BlockQuantizer):
         return (block_amax(x, self.length) / self.LARGEST).clamp(min=SMALLEST_SCALE)
 
 
+class BFloat16Quantizer(Quantizer):
+    """Rounds to bfloat16, with no scale. Only export adds it."""
+
+    code_types = (torch.bfloat16,)
+
+    def __init__(self, *, name: str = "") -> None:
+        super().__init__(torch.bfloat16, {}, name)
+
+    def scale_of(self, x: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
+        return torch.ones([1] * x.dim(), device=x.device)
+
+    def describe(self) -> str:
+        return "to bfloat16"
+
+    def to_record(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], planes: Mapping[str, Plane], name: str) -> Self:
+        return cls(name=name)
+
+
 class FP4Quantizer(BlockQuantizer):
     """Rounds to 4-bit floats, with the blocks and scales of its layout."""
 

@@ -45,9 +45,8 @@ def validate_and_record(
     if reference.decoder.context_length >= (bundle.manifest.options.max_seq_len or 0):
         reference = as_exported(reference, bundle.manifest.options)
     manifest = bundle.manifest
-    reference = replace(
-        reference, theta=with_rounded_inputs(reference.theta, manifest.rounded_inputs)
-    )
+    rounded = manifest.rounded_inputs, manifest.bfloat16_inputs
+    reference = replace(reference, theta=with_rounded_inputs(reference.theta, *rounded))
     scenario, findings = plan(limits_of(manifest), prompt), Findings()
     with tempfile.TemporaryDirectory(prefix="sharktank-like-") as scratch:
         outcomes, caveats = run_compiled(bundle, scenario, placement, Path(scratch))
@@ -116,6 +115,8 @@ def _compare_with_probe(outcome: Outcome, comparison: LocalComparison) -> None:
     if outcome.best is not None:
         largest = outcome.shipped[0].amax(-1, keepdim=True)
         *values, indices = outcome.best
+        if not values:
+            comparison = replace(comparison, entry=outcome.call.pick_entry)
         for got in (*values, _pick(outcome.shipped[0], [largest, indices])):
             comparison.check(END_TO_END, "greedy token", got, largest)
 

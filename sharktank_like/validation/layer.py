@@ -159,7 +159,7 @@ def _run(
     probe, observation = module.probes[_ENTRY], Observation()
     devices = stand_in.placement(Placement()).on_cpu(1)
     runner = (
-        ProgramRunner(Program(vmfb, {_SCOPE: load_archive(parameters)}, devices), {})
+        ProgramRunner(Program(vmfb, {_SCOPE: load_archive(parameters)}, devices), {}, scratch)
         if stand_in.interprets
         else ModuleRunner(vmfb, {_SCOPE: parameters}, devices, scratch)
     )

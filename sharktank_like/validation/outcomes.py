@@ -59,8 +59,8 @@ class _StageRun:
 
     def best_of(self, call: Call, logits: torch.Tensor) -> list[torch.Tensor] | None:
         entry = final_entry(self.stage, call, best_only=call.kind != "score")
-        if call.kind == "decode" and (pick := f"pick_bs{len(call.tokens)}") in self.stage.entries:
-            entry = pick
+        if call.kind == "decode" and call.pick_entry in self.stage.entries:
+            entry = call.pick_entry
         if entry == call.entry:
             return None
         results = self.runner.run(entry, self.stage.entries[entry], {"logits": logits})

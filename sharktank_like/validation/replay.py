@@ -14,6 +14,7 @@ from sharktank_like.models.decoder import Decoder, Model
 from sharktank_like.models.forward import ROUTER
 from sharktank_like.models.step import Step
 from sharktank_like.runtime.eager import batch_of, decoded_if_it_fits
+from sharktank_like.support.heap import return_freed_memory
 from sharktank_like.support.reporting import track
 from sharktank_like.types.dtypes import dtype_name, parse_dtype
 from sharktank_like.types.quantizers import Quantizer
@@ -121,12 +122,16 @@ def replay(
     if any(name.endswith(f".{ROUTER}") for name in model.decoder.nodes()):
         runs.append(_Run(*common, torch.float32, torch.float32, rounds_activations=False))
     outside_blocks = {key: node for key, node in model.theta.tree.items() if key != "blk"}
-    ends = decoded_if_it_fits(Theta(outside_blocks))
+    ends = Theta(outside_blocks)
     for run in runs:
         run.embed(ends)
     for index in track(range(len(model.decoder.blocks)), "Comparing with eager torch"):
         theta = decoded_if_it_fits(model.theta("blk", index))
         for run in runs:
             run.block(index, theta)
+        del theta  # before the next is decoded
+        return_freed_memory()
+    head = "output" if "output.weight" in ends else "token_embd"
+    ends = Theta(outside_blocks | {head: decoded_if_it_fits(ends(head)).tree})
     logits = [run.head(ends) for run in runs]
     return EagerLogits(logits[1], logits[2], logits[-1])

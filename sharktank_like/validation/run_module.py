@@ -80,24 +80,24 @@ class ProgramRunner:
     program: Program
     ranks: Mapping[str, int]
     """By name, of the arguments that are not on the first device."""
+    scratch: Path
 
     def run(
         self, entry: str, signature: Signature, arguments: Mapping[str, torch.Tensor]
     ) -> dict[str, Plane]:
         views, transfers = [], [Transfers(device) for device in self.program.devices]
+        folder, planes = Path(tempfile.mkdtemp(dir=self.scratch)), {}
         with self.program.in_use():
             for port in signature.arguments:
                 tensor = arguments[port.name]
                 array: Array = raw_bytes(tensor).view(TYPES[port.dtype][1]).reshape(tensor.shape)
                 views += transfers[self.ranks.get(port.name, 0)].upload([array], [port.dtype])
-            dtypes = [port.dtype for port in signature.results]
-            arrays = transfers[0].download(self.program.invoke(entry, views), dtypes)
-        return {
-            port.name: Plane.from_bytes(
-                array.reshape(-1).view("uint8"), parse_dtype(port.dtype), array.shape, port.name
-            )
-            for port, array in zip(signature.results, arrays, strict=True)
-        }
+            results = self.program.invoke(entry, views)
+            for number, (port, view) in enumerate(zip(signature.results, results, strict=True)):
+                (array,) = transfers[0].download([view], [port.dtype])
+                array.tofile(path := folder / f"{number}.bin")
+                planes[port.name] = _in_file(path, port, array.shape)
+        return planes
 
 
 def _result(path: Path, port: Port, sizes: Mapping[int | str, int]) -> Plane:
@@ -106,7 +106,11 @@ def _result(path: Path, port: Port, sizes: Mapping[int | str, int]) -> Plane:
     counts = [size if isinstance(size, int) else 1 for size in known]
     if ANY in known:
         counts[known.index(ANY)] = path.stat().st_size // (math.prod(counts) * dtype.itemsize)
-    shape = tuple(counts)
+    return _in_file(path, port, tuple(counts))
+
+
+def _in_file(path: Path, port: Port, shape: tuple[int, ...]) -> Plane:
+    dtype = parse_dtype(port.dtype)
     return Plane(
         shape, dtype, lambda: Plane.from_bytes(irpa.map_file(path), dtype, shape, port.name).load()
     )

@@ -16,6 +16,7 @@ from sharktank_like.support.reporting import notice
 from sharktank_like.validation.run_module import ModuleRunner, ProgramRunner
 from sharktank_like.validation.stand_ins import StandIn
 
+MOST_BYTES_FOR_THE_TOOL = 2**30
 _MANY_WEIGHTS = 10**9
 
 
@@ -40,7 +41,15 @@ class Runners:
             self.caveats = (
                 [f"It ran on {self._devices[0].describe()}."] if manifest.gpu_driver else []
             )
-        self.is_in_process = self.stand_in.interprets or self._devices[0].spans_cuda_gpus
+        # For each call, iree-run-module would read all the weights into memory. We map them.
+        for stage in manifest.stages:
+            bundle.require_files(stage)
+        size = sum((bundle.folder / d.archive).stat().st_size for d in manifest.devices)
+        is_large = size > MOST_BYTES_FOR_THE_TOOL
+        if is_large:
+            self.caveats.append("For its size, it ran in this process, not in iree-run-module.")
+        needs_us = self.stand_in.interprets or self._devices[0].spans_cuda_gpus
+        self.is_in_process = is_large or needs_us
 
     def of_stage(
         self, number: int, program: Program | None = None, ranks: Mapping[str, int] | None = None
@@ -53,12 +62,11 @@ class Runners:
         )
         vmfb = (self.stand_ins or bundle.folder) / stage.vmfb
         if not self.is_in_process:
-            bundle.require_files(stage)
             archives = {device.scope: bundle.folder / device.archive for device in stage.devices}
             return ModuleRunner(vmfb, archives, devices, self._scratch)
         with native_code():
             program = program or load_program(bundle, stage, devices, vmfb, any_weights=True)
-        return ProgramRunner(program, ranks or {})
+        return ProgramRunner(program, ranks or {}, self._scratch)
 
 
 def _kernel_sources(bundle: Bundle) -> KernelSources | None:

@@ -7,9 +7,10 @@ from sharktank_like.export.compiler import compile_file
 from sharktank_like.export.targets import for_devices, resolve_target
 from sharktank_like.ops.emit.specialization import KernelSources
 from sharktank_like.ops.kernels import triton
+from sharktank_like.ops.kernels.cpu import arm
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.support.errors import InputError
-from sharktank_like.support.files import require_file
+from sharktank_like.support.files import read_text, require_file
 
 ON_A_STAND_IN = "on a stand-in for the device, the kernels compute what eager torch does"
 
@@ -35,10 +36,13 @@ class StandIn:
         return Placement("local-sync") if self.interprets else asked
 
     def compile(self, mlir: Path, vmfb: Path, device_count: int = 1) -> None:
-        if self._kernels is not None:
-            require_file(mlir)
-            text, mlir = mlir.read_text(encoding="utf-8"), vmfb.with_suffix(".mlir")
-            mlir.write_text(self._kernels.stand_in(text), encoding="utf-8")
+        require_file(mlir)
+        text, mlir = read_text(mlir), vmfb.with_suffix(".mlir")
+        if self._kernels is None:  # without the instructions of one architecture
+            text = arm.spelled_out(text).replace('has_side_effects "pause"', 'has_side_effects ""')
+        else:
+            text = self._kernels.stand_in(text)
+        mlir.write_text(text, encoding="utf-8")
         compile_file(mlir, vmfb, for_devices(resolve_target("cpu").flags, device_count))
 
     def serving(self) -> AbstractContextManager[None]:

@@ -15,36 +15,40 @@ from tests.helpers.kernels import instructions_of
 pytestmark = pytest.mark.slow
 
 TOKENS = random_tokens(45)
-ONE_DEVICE, RANKS, STAGES = {}, {"tensor_parallelism_size": 2}, {"pipeline_parallelism_size": 2}
-LAYOUTS = {
-    "gemma": ONE_DEVICE,
-    "gemma2": STAGES,
-    "gemma3": ONE_DEVICE,
-    "gemma4_text": RANKS,
-    "gemma4_text, experts, keys as values": STAGES,
-    "phi3, longrope on a part, tied": ONE_DEVICE,
-    "olmo2": RANKS,
-    "olmo3": ONE_DEVICE,
-    "granite": ONE_DEVICE,
-    "smollm3": ONE_DEVICE,
-    "gpt_neox": ONE_DEVICE,
-    "mistral3": ONE_DEVICE,
-    "qwen2_moe": RANKS,
-    "glm4_moe": ONE_DEVICE,
-    "gpt_oss": RANKS,
-    "deepseek_v2": STAGES,
-    "deepseek_v3": RANKS | {"expert_parallel": True},
-    "qwen3_next": RANKS,
-    "qwen3_5": STAGES,
-    "qwen3_5_moe": ONE_DEVICE,
+SHARDED = {"tensor_parallelism_size": 2, "pipeline_parallelism_size": 2}
+FAMILIES = {
+    "gemma": {},
+    "gemma2": {},
+    "gemma3": {},
+    "gemma4_text": {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+    },
+    "gemma4_text, experts, keys as values": {},
+    "phi3, longrope on a part, tied": {},
+    "olmo2": {},
+    "olmo3": {},
+    "granite": {},
+    "smollm3": {},
+    "gpt_neox": {},
+    "mistral3": {},
+    "qwen2_moe": {},
+    "glm4_moe": {},
+    "gpt_oss": {},
+    "deepseek_v2": {},
+    "deepseek_v3": {},
+    "qwen3_next": {},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
 }
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_chunks_and_decode_match_transformers(name, tmp_path, monkeypatch):
-    model = write_with_model(name, tmp_path / "in")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_on_two_stages_of_two_ranks_it_matches_transformers(name, tmp_path, monkeypatch):
+    model = write_with_model(name, tmp_path / "in", **FAMILIES[name])
     options = {"scheme": "none", "kv_cache_dtype": "float32", "block_seq_stride": 16}
-    assert stl.build(tmp_path / "in", tmp_path / "out", **options, **LAYOUTS[name]).passed
+    options["expert_parallel"] = name == "deepseek_v3"
+    assert stl.build(tmp_path / "in", tmp_path / "out", **options, **SHARDED).passed
     monkeypatch.setattr("sharktank_like.runtime.generation.TOKENS_PER_CALL", 16)
     monkeypatch.setattr("sharktank_like.runtime.compiled._CPU_TOKENS_PER_PREFILL", 16)
     ours = stl.LLM(tmp_path / "out")

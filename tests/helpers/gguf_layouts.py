@@ -107,6 +107,7 @@ def _options(config, architecture):
     rotated = int(head_dim * rope.get("partial_rotary_factor", 1))
     counts = (c.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
     options = {
+        "vocab_size": c["vocab_size"],
         "block_count": c["num_hidden_layers"],
         "context_length": c["max_position_embeddings"],
         "embedding_length": c["hidden_size"],

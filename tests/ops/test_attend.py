@@ -112,7 +112,7 @@ def compiled(case, target, folder):
     module.write_mlir(mlir, for_stand_ins=True)
     stand_in = StandIn(kernel_sources([module]))
     stand_in.compile(mlir, vmfb)
-    runner = ProgramRunner(Program(vmfb, {}, stand_in.placement(Placement()).on_cpu(1)), {})
+    runner = ProgramRunner(Program(vmfb, {}, stand_in.placement(Placement()).on_cpu(1)), {}, folder)
 
     def run(given):
         with stand_in.serving():

@@ -10,11 +10,22 @@ from sharktank_like import ops
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.export.targets import resolve_target
 from sharktank_like.ops.kernels.cpu.integers import has_integer_product
+from sharktank_like.ops.kernels.cpu.pairs import has_pair_instruction
 from sharktank_like.types.layouts import GroupedLayout
 from sharktank_like.types.packing import pack_bits
 from sharktank_like.types.quantizers import BlockQuantizer, NarrowQuantizer
 from sharktank_like.validation.layer import run_layer
-from tests.helpers.common import FP8, compiled, error, random_tokens, slow_but, write_llama
+from tests.helpers.common import (
+    FP8,
+    compiled,
+    error,
+    exported,
+    random_tokens,
+    reference_logits,
+    reference_model,
+    slow_but,
+    write_llama,
+)
 from tests.helpers.layouts import (
     DEPTH,
     LAYOUTS,
@@ -108,6 +119,29 @@ def test_export_records_the_rounding_and_exact_turns_it_off(tmp_path):
         assert len(Bundle(tmp_path / "out").manifest.rounded_inputs) == (0 if exact else 7)
         errors.append(error(stl.LLM(tmp_path / "out").logits(tokens), expected))
     assert errors[1] < 1e-5 < errors[0] < 0.03
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_bfloat16_weights_take_bfloat16_inputs(dtype, tmp_path):
+    if not has_pair_instruction(resolve_target("cpu")):
+        pytest.skip("this needs Zen 4 or later")
+    model = reference_model(write_llama(tmp_path / "m", torch.bfloat16, num_hidden_layers=1))
+    model.to(dtype).save_pretrained(source := tmp_path / "converted")
+    options, tokens = {"scheme": "none", "kv_cache_dtype": "float32"}, random_tokens(20)
+    errors = []
+    for exact in (False, True):
+        assert stl.build(source, tmp_path / "out", exact=exact, **options).passed
+        assert ("vdpbf16ps" in (tmp_path / "out/model.mlir").read_text()) != exact
+        errors.append(
+            error(stl.LLM(tmp_path / "out").logits(tokens), reference_logits(source, tokens))
+        )
+    assert errors[1] < 1e-5 < errors[0] < 0.01
+
+
+def test_other_f16_weights_are_not_rounded(llama, tmp_path):
+    bundle = exported(llama, tmp_path, target="cpu:znver4", skip_prefill=True)
+    assert bundle.manifest.bfloat16_inputs == bundle.manifest.cpu_features == ()
 
 
 @pytest.mark.parametrize("rows", [1, 70])

@@ -31,6 +31,14 @@ def test_a_correct_build_passes_on_any_prompt(bundle, prompt):
     assert {check.entry for check in report.checks} == set(Bundle(bundle).manifest.entries)
 
 
+def test_a_large_bundle_gets_the_same_checks_in_this_process(fp8_bundle, monkeypatch):
+    expected = validate(fp8_bundle).checks
+    monkeypatch.setattr("sharktank_like.validation.runners.MOST_BYTES_FOR_THE_TOOL", 1000)
+    monkeypatch.delattr("sharktank_like.validation.runners.ModuleRunner")
+    report = validate(fp8_bundle)
+    assert report.checks == expected and "not in iree-run-module" in str(report)
+
+
 def weight_off_by_5_percent(state):
     state["model.layers.1.mlp.up_proj.weight"] *= 1.05
 

@@ -9,8 +9,8 @@ import torch
 from sharktank_like.ops.emit.mlir import Size, Value, Variable
 from sharktank_like.ops.emit.tracing import Symbol
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row
-from sharktank_like.ops.kernels.cpu.processors import register_tile
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Strip
+from sharktank_like.ops.kernels.cpu.processors import register_tile
 from sharktank_like.ops.kernels.shared.channels import PANEL, round_up
 
 Fields = Callable[[int], Value]

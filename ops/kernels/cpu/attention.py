@@ -9,8 +9,8 @@ from sharktank_like.ops.attention import Temperature
 from sharktank_like.ops.emit.mlir import Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.dispatch import per_row, per_workgroup
-from sharktank_like.ops.kernels.cpu.processors import register_tile
 from sharktank_like.ops.kernels.cpu.paging import locate
+from sharktank_like.ops.kernels.cpu.processors import register_tile
 from sharktank_like.ops.kernels.cpu.softmax import Mask, RunningSoftmax, largest_divisor
 from sharktank_like.ops.kernels.shared.attention import cache_scale, temperature_factor
 from sharktank_like.ops.kernels.shared.elements import SHRINKAGE

@@ -54,7 +54,7 @@ class CpuDispatch(Executable):
             self.prologue.append(f"{self.workgroup} = stream.dispatch.workgroup.id[0] : index")
         else:
             self.lines, self.names = [], [self.names[0], "to", self.names[-1]]
-            pause = "pause" if "sse2" in self.trace.target.features else "yield"
+            pause = "pause" if "sse2" in self.trace.target.features else ""
             counters = self.trace.zeros(count_counters(self.phases), torch.int64)
             write_phases(self, self.phases, self.update(counters), pause)
         super().close()

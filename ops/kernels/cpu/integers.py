@@ -1,4 +1,4 @@
-"""Products of integer weights with int8 inputs, on x86's dot-product instructions.
+"""Products of integer weights with int8 inputs, on x86's and Arm's dot-product instructions.
 
 Other processors take the float path, which every layout has.
 """
@@ -12,6 +12,7 @@ import torch
 
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol
+from sharktank_like.ops.kernels.cpu import arm
 from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder, Sums
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row
 from sharktank_like.ops.kernels.cpu.memory import Memory
@@ -19,7 +20,7 @@ from sharktank_like.ops.kernels.cpu.packed import BLOCK, PackedPanels, as_groupe
 from sharktank_like.ops.kernels.cpu.panels import QUAD, Strip
 from sharktank_like.ops.kernels.cpu.rounding import scale_of_row
 from sharktank_like.ops.kernels.cpu.x86 import instruction
-from sharktank_like.ops.kernels.shared.channels import is_scaled_per_channel
+from sharktank_like.ops.kernels.shared.channels import is_fp4, is_scaled_per_channel
 from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, nearest_code
 from sharktank_like.ops.registry import Target
 from sharktank_like.types.fp4 import FP4, MAGNITUDES
@@ -34,6 +35,7 @@ from sharktank_like.types.tensors import InferenceTensor
 _NIBBLE, _LARGEST_INPUT, _LARGEST_INT16 = 4, 127, 32767
 LONGEST_STEP = 128
 """Columns that are summed as integers, if neither the weights nor the input changes scale."""
+_SIGN_BITS = 0x80808080
 _FP4_CENTER = 12
 _FP4_INTEGERS = [_FP4_CENTER + sign * int(2 * size) for sign in (1, -1) for size in MAGNITUDES]
 """Twice a 4-bit float is an integer. By code, these are made unsigned."""
@@ -43,7 +45,7 @@ def has_integer_product(target: Target, weight: InferenceTensor) -> bool:
     layout = as_grouped(weight)
     if layout is None or layout.has_index or weight.dtype.is_floating_point:
         return False
-    return "avx2" in target.features
+    return "avx2" in target.features or (arm.DOT_PRODUCT in target.features and not is_fp4(weight))
 
 
 def takes_blocks(weight: InferenceTensor, quantizer: Quantizer) -> bool:
@@ -64,19 +66,23 @@ class IntegerArithmetic(Arithmetic):
     def __init__(self, panels: PackedPanels, quantizer: Quantizer, amax: Symbol | None) -> None:
         self.panels: PackedPanels = panels
         self._quantizer, self._amax = quantizer, amax
-        self._has_vnni = "avx512vnni" in panels.codes.trace.target.features
+        features = panels.codes.trace.target.features
+        self._has_vnni, self._is_arm = "avx512vnni" in features, arm.DOT_PRODUCT in features
+        self._sums_in_32_bits = self._has_vnni or self._is_arm
         self._block = quantizer.length if isinstance(quantizer, BlockQuantizer) else None
         self.columns_per_step = panels.unit
         if not panels.has_groups:
             self.columns_per_step = self._block or math.gcd(panels.depth, LONGEST_STEP)
         self._is_fp4 = panels.code_type == FP4
-        self._center = _FP4_CENTER if self._is_fp4 else panels.layout.center
+        self._shift = 128 if self._is_arm and panels.layout.bits == 8 else 0
+        """Is taken off the codes, where the instruction reads them as signed."""
+        self._center = _FP4_CENTER if self._is_fp4 else panels.layout.center - self._shift
         self._bits = max(_FP4_INTEGERS).bit_length() if self._is_fp4 else panels.layout.bits
         self._quads = self.columns_per_step // QUAD
         is_narrow = isinstance(quantizer, NarrowQuantizer)
         self._largest_input = NarrowQuantizer.LARGEST if is_narrow else _LARGEST_INPUT
         # AVX2 sums pairs of products in 16 bits, which whole bytes on both sides would overflow.
-        self._parts = 2 if panels.layout.bits == 8 and not self._has_vnni and not is_narrow else 1
+        self._parts = 1 if panels.layout.bits < 8 or self._sums_in_32_bits or is_narrow else 2
         self._is_symmetric = not (panels.layout.has_zero or panels.layout.has_offset)
         self._factor_count = 0 if not panels.has_groups else 1 if self._is_symmetric else 2
         self.fields_per_step = self._parts * self._quads + self._factor_count
@@ -117,7 +123,7 @@ class IntegerArithmetic(Arithmetic):
         dots = [code.constant(0, "i32", lanes)] * len(sums)
         if self._is_symmetric:
             dots = [own.load(1).view("i32").broadcast(lanes) for own in owns]
-        add_dots = self._add_in_32_bits if self._has_vnni else self._add_in_16_bits
+        add_dots = self._add_in_32_bits if self._sums_in_32_bits else self._add_in_16_bits
         dots = add_dots(dots, fields, inputs)
         factors = [fields(self._parts * self._quads + n) for n in range(self._factor_count)]
         for own, total, dot in zip(owns, sums.values(), dots, strict=True):
@@ -134,13 +140,16 @@ class IntegerArithmetic(Arithmetic):
     def _field(self, strip: Strip, block: Value, first_quad: int, number: int) -> Value:
         part, quad = divmod(number, self._quads)
         if part == self._parts:
-            factor = self.panels.factors(strip, block * BLOCK + first_quad * QUAD)[quad]
+            scale, offset = self.panels.factors(strip, block * BLOCK + first_quad * QUAD)
+            factor = (scale, scale.fma(self._shift, offset) if self._shift else offset)[quad]
             return factor * (0.5 / SHRINKAGE[FP4]) if self._is_fp4 else factor
         blocks, quad = divmod(first_quad + quad, BLOCK // QUAD)
         word = self.panels.quad(strip, block + blocks, quad)
         if self._is_fp4:
             table = strip.code.vector(_FP4_INTEGERS * (word.lanes // QUAD), "i8")
             return instruction("avx2.pshuf.b", "i8", table, word.view("i8")).view("i32")
+        if self._shift:
+            return word ^ _SIGN_BITS
         return word if self._parts == 1 else (word >> _NIBBLE * part) & 0x0F0F0F0F
 
     def _add_in_32_bits(
@@ -150,7 +159,10 @@ class IntegerArithmetic(Arithmetic):
             codes = fields(quad).view("i32").view("i8")
             for row, source in enumerate(inputs):
                 x = source.load_raw(quad).broadcast(codes.lanes // QUAD).view("i8")
-                dots[row] = instruction("avx512.vpdpbusd.512", "i32", dots[row], codes, x)
+                if self._is_arm:
+                    dots[row] = arm.add_dots(dots[row], codes, x)
+                else:
+                    dots[row] = instruction("avx512.vpdpbusd.512", "i32", dots[row], codes, x)
         return dots
 
     def _add_in_16_bits(

@@ -49,7 +49,7 @@ def _arithmetic(target: Target, weight: InferenceTensor, quantizer: Quantizer | 
         fits = has_integer_product(target, weight) and takes_blocks(weight, quantizer)
         return "int8" if fits else "vector"
     is_per_row = not isinstance(quantizer, BlockQuantizer)
-    return "pairs" if is_per_row and has_pair_product(target, weight) else "vector"
+    return "pairs" if is_per_row and has_pair_product(target, weight, quantizer) else "vector"
 
 
 def _form(

@@ -1,4 +1,4 @@
-"""Products of fp8 weights with fp8 inputs, on x86's instruction for pairs of bfloat16.
+"""Products on x86's instruction for pairs of bfloat16, where both sides are bfloat16 or fp8.
 
 Every fp8 code is a bfloat16 exactly, and the instruction sums in f32. So it loses nothing against
 the float path, which other processors take, and does twice the work in a cycle.
@@ -13,8 +13,8 @@ from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol
 from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder, Sums
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row
+from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Quad, Strip, is_dense
 from sharktank_like.ops.kernels.cpu.processors import register_tile
-from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Strip, is_dense
 from sharktank_like.ops.kernels.cpu.rounding import scale_of_row
 from sharktank_like.ops.kernels.cpu.x86 import instruction
 from sharktank_like.ops.kernels.shared.channels import PANEL
@@ -28,9 +28,14 @@ _FEATURES = ("avx512bf16", "avx512vbmi", "sse4a")
 _SIGN = 0x80
 
 
-def has_pair_product(target: Target, weight: InferenceTensor) -> bool:
-    is_fp8 = is_dense(weight) and weight.dtype.itemsize == 1
-    return is_fp8 and all(feature in target.features for feature in _FEATURES)
+def has_pair_instruction(target: Target) -> bool:
+    return all(feature in target.features for feature in _FEATURES)
+
+
+def has_pair_product(target: Target, weight: InferenceTensor, quantizer: Quantizer) -> bool:
+    """Export rounds inputs to bfloat16 only where each of the weights is one."""
+    size = 2 if quantizer.dtype == torch.bfloat16 else 1
+    return is_dense(weight) and weight.dtype.itemsize == size and has_pair_instruction(target)
 
 
 class PairArithmetic(Arithmetic):
@@ -56,8 +61,11 @@ class PairArithmetic(Arithmetic):
                 code.write(self._pairs).store_raw((order.origin(code, row, k) + k) // 2, pairs)
 
     def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
-        for k, _ in self.panels.quads(strip, start, stop):
-            yield k, functools.partial(_pair, strip, self.panels.codes, k // QUAD)
+        for k, quad in self.panels.quads(strip, start, stop):
+            if self.panels.codes.dtype.itemsize == 1:
+                yield k, functools.partial(_pair_of_fp8, strip, self.panels.codes, k // QUAD)
+            else:
+                yield k, functools.partial(_pair_of_floats, quad)
 
     def add(self, code: CpuDispatch, k: Value, fields: Fields, sums: Sums) -> None:
         for number in range(self.fields_per_step):
@@ -71,7 +79,12 @@ class PairArithmetic(Arithmetic):
         return total * code.read(self._scales).load(row)
 
 
-def _pair(strip: Strip, stored: Symbol, row: Value, number: int) -> Value:
+def _pair_of_floats(quad: Quad, number: int) -> Value:
+    first, second = (quad(2 * number + n).view("i32") for n in (0, 1))
+    return (first >> 16) | (second & -(1 << 16))
+
+
+def _pair_of_fp8(strip: Strip, stored: Symbol, row: Value, number: int) -> Value:
     """Looks up each byte of a bfloat16 by the code's magnitude, and then puts them in order."""
     first, second = (strip.reading(stored, row, 2 * number + n).load_raw(0, PANEL) for n in (0, 1))
     codes = first.joined(second)

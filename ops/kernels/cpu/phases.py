@@ -76,7 +76,7 @@ def count_counters(phases: Sequence[Phase]) -> int:
 
 
 def write_phases(code: Code, phases: Sequence[Phase], counters: Memory, pause: str) -> None:
-    """`counters` are int64, and start at 0. `pause` is the instruction for a spinning core."""
+    """`counters` are int64, and start at 0. `pause` is for a spinning core, and may be empty."""
     total, finished = sum(phase.shares for phase in phases), 0
     with ExitStack() as going_on:
         going_on.enter_context(code.when(counters.load(_DONE) < total))

@@ -64,6 +64,8 @@ def _round(
 def scale_of_row(
     code: CpuDispatch, x: Symbol, row: Value, quantizer: Quantizer, amax: Symbol | None
 ) -> Value:
+    if quantizer.dtype == torch.bfloat16:
+        return code.constant(1, "f32")
     if not isinstance(quantizer, DynamicScaledQuantizer):
         return code.read(code.trace.scale_parameter(quantizer)).load()
     if amax is None:

@@ -13,8 +13,8 @@ from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_workgroup
-from sharktank_like.ops.kernels.cpu.processors import register_tile
 from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
+from sharktank_like.ops.kernels.cpu.processors import register_tile
 from sharktank_like.ops.kernels.cpu.transposing import column_groups, load_columns, store_columns
 from sharktank_like.ops.kernels.shared.formulas import LOWEST, exp_of_negative
 

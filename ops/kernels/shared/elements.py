@@ -62,6 +62,8 @@ def nearest_code(x: Value, dtype: torch.dtype) -> Value:
     x = x.at_most(largest_code(dtype)).at_least(-largest_code(dtype))
     if not dtype.is_floating_point:
         return x.math("roundeven")
+    if dtype == torch.bfloat16:
+        return from_stored(to_stored(x, dtype), dtype)
     smallest_normal = 1 if dtype == FP4 else torch.finfo(dtype).smallest_normal
     power = binade(x.math("absf").at_least(smallest_normal))
     reciprocal = (0x7F000000 - power.view("i32")).view("f32")
