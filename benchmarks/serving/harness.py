@@ -50,7 +50,7 @@ def main() -> None:
     records = [{"question": text, "choices": choices} for text, choices in QUESTIONS.items()]
     (data := tasks / "questions.jsonl").write_text("\n".join(map(json.dumps, records)))
     (tasks / "task.yaml").write_text(TASK.format(path=json.dumps(str(data))))
-    stl.export_bundle(args.model, bundle, kv_cache_dtype="float32")
+    stl.export_bundle(args.model, bundle, kv_cache_dtype="float32", exact=True)
     stl.compile_bundle(bundle)
 
     with started(*OURS, bundle, "--model-name", args.model) as server:

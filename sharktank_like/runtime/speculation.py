@@ -1,8 +1,8 @@
 """Speculative decoding: drafted tokens ride in the spare rows of a decode call.
 
-Each row is the same sequence, one token further on. The request picks its tokens as it always does,
-and a row counts only if it holds the token that was picked. So the answer stays the same, and with a
-seed, so does a sample.
+Each row is the same sequence, one token further on. The request picks its tokens as it always
+does, and a row counts only if it holds the token that was picked. So the answer stays the same,
+and with a seed, so does a sample.
 """
 
 from collections import defaultdict

@@ -7,13 +7,16 @@ import torch
 
 import sharktank_like as stl
 from benchmarks.largest_models import CASES
+from sharktank_like import ops
 from sharktank_like.bundle.folder import Bundle
+from sharktank_like.ops.registry import Op
 from tests.helpers.common import error, random_tokens
-from tests.helpers.families import write_with_model
+from tests.helpers.families import write, write_with_model
 from tests.helpers.kernels import instructions_of
 
 pytestmark = pytest.mark.slow
 
+OPS = {op.name: op for op in vars(ops).values() if isinstance(op, Op)}
 TOKENS = random_tokens(45)
 SHARDED = {"tensor_parallelism_size": 2, "pipeline_parallelism_size": 2}
 FAMILIES = {
@@ -57,6 +60,21 @@ def test_on_two_stages_of_two_ranks_it_matches_transformers(name, tmp_path, monk
         expected = model(torch.tensor([TOKENS + new])).logits[0]
     assert error(ours.logits(TOKENS + new), expected) < 1e-4
     assert new == expected[len(TOKENS) - 1 : -1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("target", ["cpu", "h100", "mi300x"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_op_has_a_kernel_of_ours_with_no_drawback(name, target, tmp_path, monkeypatch):
+    """Only tracing: each kernel is compiled and checked by its feature."""
+    monkeypatch.setattr("sharktank_like.export.triton_binaries.compile_kernels", lambda *_: {})
+    source = write(name, tmp_path / "in", **FAMILIES[name])
+    stl.export_bundle(source, tmp_path / "out", scheme="fp8", target=target, **SHARDED)
+    kernels = Bundle(tmp_path / "out").manifest.kernels
+    assert [choice for choice in kernels if choice.drawback] == []
+    backend = "cpu" if target == "cpu" else "triton"
+    for choice in kernels:
+        assert choice.kernel in {k.name for k in OPS[choice.op].kernels if k.backend == backend}
+    assert not any("linalg." in path.read_text() for path in (tmp_path / "out").glob("*.mlir"))
 
 
 _QWEN3_NEXT = {  # the sizes of Qwen3-Next-80B are the defaults of transformers

@@ -9,7 +9,7 @@ from sharktank_like.ops.kernels.shared.elements import from_stored, stored_type,
 
 CACHE_LINE = 64
 INTO_L2, READ_ONCE = 2, 0
-"""For a prefetch. L2 can wait for more lines at once than L1, and what is read once passes it by."""
+"""For a prefetch. L2 can wait for more lines at once than L1. What is read once passes it by."""
 
 
 @dataclass(frozen=True)
