@@ -247,8 +247,8 @@ class _EntryWriter:
         outlined = bool(node) and self.plan.outlines_blocks
 
         def marked(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> Sequence[Any]:
-            if isinstance(given["x"], Symbol):
-                given["x"].trace.is_decoding = self.kind == "decode"
+            if isinstance(given["x"], Symbol):  # phases in an outlined block crash the compiler
+                given["x"].trace.is_decoding = self.kind == "decode" and not outlined
             return body(rank, theta, step, given)
 
         outputs = self.module.call(self.entry, name, key, marked, inputs, node, outlined=outlined)

@@ -37,7 +37,7 @@ class Scheduler:
         """
         self.engine, self.cache, self._limits = engine, cache, engine.limits
         self._most_running, self._is_serving = most_running, is_serving
-        self._speculator = speculation and speculation.speculator(engine, most_running)
+        self._speculator = speculation.speculator(engine, most_running) if speculation else None
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         """The oldest first."""

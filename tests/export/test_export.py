@@ -28,7 +28,8 @@ from tests.helpers.common import (
 def cache_copies(mlir, flags):
     stream = run_compiler("-", "--compile-to=stream", *flags, stdin=mlir)
     assert stream.returncode == 0, stream.stderr
-    return stream.stdout.count("stream.cmd.copy")
+    # Only a cache's size is not a constant.
+    return len(re.findall(r"stream\.cmd\.copy .*, %\d+ : ", stream.stdout))
 
 
 def test_the_cache_is_updated_in_place(tmp_path):

@@ -116,6 +116,7 @@ class Script:
             return scores
 
         monkeypatch.setattr(engine, "run", scripted)
+        monkeypatch.setitem(vars(engine.limits), "runs_ahead", False)
 
     def says(self, text):
         self.tokens = [*self._tokenizer.encode(text, special_tokens=False), self._end]

@@ -172,7 +172,7 @@ def test_placement_and_transfers_in_the_ir(llama, tmp_path, size, per_all_reduce
                     owners[name] = devices[0]
 
     assert len(weights_used) == sum(len(device.parameters) for device in bundle.manifest.devices)
-    assert cache_uses == 3 * size * 2  # per block and rank, a write and a read
+    assert cache_uses == 3 * size  # per block and rank, one dispatch writes and reads
     # Two all-reduces per block and one for the embedding; four arguments out, and the logits back.
     assert transfers.total() == (2 * 3 + 1) * per_all_reduce + 5 * (size - 1)
     if size > 2:

@@ -56,7 +56,7 @@ class Strip:
 
     def at(self, parameter: Symbol, row: Size, number: Size = 0) -> Memory:
         """One of a row's vectors."""
-        streams, panels, rows, length = parameter.shape
+        streams, (_, panels, rows, length) = streams_of(parameter), parameter.shape
         first_row = (self.panel + number % streams * panels) * rows
         offset = (first_row + row) * length + number // streams * PANEL
         return self.code.read(parameter) + (offset + self.lane)

@@ -8,7 +8,7 @@ setting its bit, and then takes the next one that is free. It waits only for sha
 worked on, so any number of workers will do. One that has waited long leaves the rest to the others.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -32,8 +32,6 @@ class Phase:
     rows: tuple[Size, ...] | None
     """If each workgroup is one row of this shape, and reads no other."""
     lines: list[str] = field(default_factory=list)
-    warm_up: Callable[[Value], None] | None = None
-    """Asks for what a workgroup will read first, and that no earlier phase writes."""
 
     @property
     def shares(self) -> int:
@@ -86,8 +84,6 @@ def write_phases(code: Code, phases: Sequence[Phase], counters: Memory, pause: s
                 _take_shares(code, phase, counters, _CLAIMED + number, home)
             finished += phase.shares
             if finished < total:
-                if (later := phases[number + 1 :][1:2]) and later[0].warm_up:
-                    later[0].warm_up(later[0].first_of(home * later[0].shares // MOST_SHARES))
                 going_on.enter_context(code.when(_wait(code, counters, finished, pause)))
                 code.lines.append("llvm.fence acquire")
 
