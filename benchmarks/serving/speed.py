@@ -37,6 +37,17 @@ def rate(write: Writer, clients: int, rounds: int) -> float:
     return len(prompts) * NEW_TOKENS / (time.perf_counter() - start)
 
 
+def rates_in_turn(*writers: Writer) -> list[float]:
+    """With one client. They take turns at each prompt, as the machine drifts more than they differ."""
+    seconds = np.zeros(len(writers))
+    for length in LENGTHS:
+        for number in _random.permutation(len(writers)):
+            prompt, start = fresh(length), time.perf_counter()
+            writers[number](prompt, NEW_TOKENS)
+            seconds[number] += time.perf_counter() - start
+    return (len(LENGTHS) * NEW_TOKENS / seconds).tolist()
+
+
 def first_tokens(server: Server) -> tuple[float, float]:
     """Milliseconds for a new prefix, and for the same with another ending."""
     prefix, times = fresh(PREFIX), []
@@ -82,11 +93,10 @@ def main() -> None:
             "Ours, 8 clients": partial(rate, ours.text, CLIENTS, 2),
             "llama-server, 8 clients": partial(rate, theirs.text, CLIENTS, 2),
             "llama-server, 1 client": partial(rate, theirs.text, 1, 1),
-            "Ours, 1 client": partial(rate, ours.text, 1, 1),
-            "LLM.generate": partial(rate, directly, 1, 1),
         }
         for _ in range(args.rounds):
             figures = {name: work() for name, work in works.items()}
+            figures["Ours, 1 client"], figures["LLM.generate"] = rates_in_turn(ours.text, directly)
             figures["Uncached, ms"], figures["Cached, ms"] = first_tokens(ours)
             for name, figure in figures.items():
                 results.setdefault(name, []).append(figure)

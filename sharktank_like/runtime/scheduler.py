@@ -17,6 +17,7 @@ from sharktank_like.support.errors import InputError
 from sharktank_like.support.limits import LARGEST_BATCH
 
 Row = tuple[Request, Span]
+Deltas = list[tuple[Request, Delta]]
 
 _MOST_STEPS, _SECONDS_AHEAD = 8, 0.05
 
@@ -68,6 +69,10 @@ class Scheduler:
 
     def step(self) -> Iterator[tuple[Request, Delta]]:
         """A token for each request that has read its prompt, and then a chunk for the others."""
+        return itertools.chain.from_iterable(self.calls())
+
+    def calls(self) -> Iterator[Deltas]:
+        """`step`, by the calls of the model that it takes."""
         self._admit()
         reading = [r for r in self.running if r.computed < r.prompt_length]
         writing = [r for r in self.running if r.computed >= r.prompt_length]
@@ -98,7 +103,7 @@ class Scheduler:
         most = self._limits.batch_size(kind, LARGEST_BATCH if has_drafts else self._most_running)
         return 1 if self._is_serving and self._limits.mixes_tokens else most
 
-    def _feed_all(self, kind: Kind, requests: list[Request]) -> Iterator[tuple[Request, Delta]]:
+    def _feed_all(self, kind: Kind, requests: list[Request]) -> Iterator[Deltas]:
         batches: dict[Kind, dict[Request, Span]] = {kind: {}, "score": {}}
         for request in requests:
             stop = self._end_of_chunk(request) if kind == "prefill" else request.computed + 1
@@ -113,7 +118,7 @@ class Scheduler:
                 items += self._drafted_rows(self._speculator, list(spans))
             while items:
                 rows = self._rows(own)
-                yield from self._feed(own, items[:rows])
+                yield self._feed(own, items[:rows])
                 items = items[rows:]
 
     def _drafted_rows(self, speculator: Speculator, requests: Sequence[Request]) -> list[Row]:
@@ -147,7 +152,7 @@ class Scheduler:
             self.preemptions += 1
         return False
 
-    def _feed(self, kind: Kind, batch: Sequence[Row]) -> list[tuple[Request, Delta]]:
+    def _feed(self, kind: Kind, batch: Sequence[Row]) -> Deltas:
         size, deltas = self._limits.batch_size(kind, len(batch)), []
         best_only = kind != "score" and all(request.takes_the_best for request, _ in batch)
         steps = self._steps_ahead(batch) if kind == "decode" and best_only else 1

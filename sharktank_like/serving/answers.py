@@ -49,25 +49,33 @@ class Answer:
         return 200
 
     async def _stream(self, job: Job, send: Send) -> int:
-        async def send_event(data: Json, ending: str = "") -> None:
-            text = f"data: {json.dumps(data)}\n\n{ending}"
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+        events: list[Json] = []
+
+        async def flush(ending: str = "") -> None:
+            text = "".join(f"data: {json.dumps(data)}\n\n" for data in events) + ending
+            events.clear()
+            await send(
+                {"type": "http.response.body", "body": text.encode(), "more_body": not ending}
+            )
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         status, counts = 200, self._body.stream_options.include_usage
         head = self._head | ({"usage": None} if counts else {})
         try:
             async for chunk in self._chunks(job):
-                await send_event(head | {"choices": [chunk]})
+                events += [head | {"choices": [chunk]}] if chunk else []
+                if events and job.deltas.empty():  # tokens that came together leave together
+                    await flush()
             if counts:
-                await send_event(head | {"choices": [], "usage": self._usage()})
+                events.append(head | {"choices": [], "usage": self._usage()})
         except ApiError as error:
             status = error.status
-            await send_event(error.to_json())
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            events.append(error.to_json())
+        await flush("data: [DONE]\n\n")
         return status
 
-    async def _chunks(self, job: Job) -> AsyncIterator[Json]:
+    async def _chunks(self, job: Job) -> AsyncIterator[Json | None]:
+        """One for each delta, or None where that says nothing."""
         unfinished = len(self._choices)
         while unfinished:
             number, delta = await job.deltas.get()
@@ -75,8 +83,8 @@ class Answer:
                 status = 400 if isinstance(error, SchemaError) else 500
                 raise error if isinstance(error, ApiError) else ApiError(status, str(error))
             unfinished -= delta.is_last
-            if chunk := self._choices[number].add(delta):
-                yield {"index": number, **chunk}
+            chunk = self._choices[number].add(delta)
+            yield chunk and {"index": number, **chunk}
 
     def _usage(self) -> dict[str, Any]:
         requests = [choice.request for choice in self._choices]

@@ -30,6 +30,11 @@ class Job:
         self.deltas.put_nowait((0, Delta(error=error)))
 
 
+def _deliver(deltas: Sequence[tuple[Job, int, Delta]]) -> None:
+    for job, number, delta in deltas:
+        job.deltas.put_nowait((number, delta))
+
+
 class Worker:
     """Its public methods are for the event loop."""
 
@@ -84,10 +89,12 @@ class Worker:
             while self._take_orders(places):
                 scheduler.engine.require_alive()
                 preemptions = scheduler.preemptions
-                for request, delta in scheduler.step():
-                    job, number = places[request]
-                    self.metrics.count(request, delta, time.monotonic() - job.began)
-                    loop.call_soon_threadsafe(job.deltas.put_nowait, (number, delta))
+                for deltas in scheduler.calls():
+                    for request, delta in deltas:
+                        job, _ = places[request]
+                        self.metrics.count(request, delta, time.monotonic() - job.began)
+                    # All at once, as each waking of the loop takes the GIL from this thread.
+                    loop.call_soon_threadsafe(_deliver, [(*places[r], d) for r, d in deltas])
                 self.metrics.preemptions.inc(scheduler.preemptions - preemptions)
         except Exception as error:
             self._cause = f"{type(error).__name__}: {error}"
