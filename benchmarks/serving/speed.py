@@ -38,7 +38,7 @@ def rate(write: Writer, clients: int, rounds: int) -> float:
 
 
 def rates_in_turn(*writers: Writer) -> list[float]:
-    """With one client. They take turns at each prompt, as the machine drifts more than they differ."""
+    """With one client. They take turns at each prompt, as the machine drifts a lot."""
     seconds = np.zeros(len(writers))
     for length in LENGTHS:
         for number in _random.permutation(len(writers)):

@@ -52,7 +52,7 @@ def test_sharded_builds_validate(tmp_path, tensor, pipeline):
 
 @pytest.mark.slow
 def test_unquantized_shards_give_the_unsharded_logits(tmp_path):
-    sizes = {"tensor_parallelism_size": 2, "pipeline_parallelism_size": 2}
+    sizes = {"tensor_parallelism_size": 2, "pipeline_parallelism_size": 2, "exact": True}
     bundle = compiled(SMOLLM, tmp_path / "out", kv_cache_dtype="float32", skip_decode=True, **sizes)
     tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM).encode(TEXT * 2)
     assert error(stl.LLM(bundle).logits(tokens), stl.LLM(SMOLLM).logits(tokens)) < 1e-4

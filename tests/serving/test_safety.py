@@ -191,7 +191,7 @@ def test_a_pipeline_of_processes(sharded_bundle, llama):
 @pytest.mark.slow
 def test_a_bundle_that_returns_only_its_best_logits(one_block, tmp_path):
     fields = {"logprobs": 5, "logit_bias": {40: 3}, "presence_penalty": 1}
-    bundle = compiled(one_block, tmp_path, top_k=2, kv_cache_dtype="float32")
+    bundle = compiled(one_block, tmp_path, top_k=2, kv_cache_dtype="float32", exact=True)
     with serving(bundle) as served, serving(one_block) as eager:
         got, expected = (own.complete(**fields).choices[0].logprobs for own in (served, eager))
     assert got.tokens == expected.tokens
