@@ -11,7 +11,7 @@ from sharktank_like import ops
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.ops.registry import Op
 from tests.helpers.common import error, random_tokens
-from tests.helpers.families import write, write_with_model
+from tests.helpers.families import write_with_model
 from tests.helpers.kernels import instructions_of
 
 pytestmark = pytest.mark.slow
@@ -67,7 +67,9 @@ def test_on_two_stages_of_two_ranks_it_matches_transformers(name, tmp_path, monk
 def test_every_op_has_a_kernel_of_ours_with_no_drawback(name, target, tmp_path, monkeypatch):
     """Only tracing: each kernel is compiled and checked by its feature."""
     monkeypatch.setattr("sharktank_like.export.triton_binaries.compile_kernels", lambda *_: {})
-    source = write(name, tmp_path / "in", **FAMILIES[name])
+    model = write_with_model(name, source := tmp_path / "in", **FAMILIES[name])
+    if target != "cpu":  # as they are published; a GPU would round f32 weights, and say so
+        model.bfloat16().save_pretrained(source)
     stl.export_bundle(source, tmp_path / "out", scheme="fp8", target=target, **SHARDED)
     kernels = Bundle(tmp_path / "out").manifest.kernels
     assert [choice for choice in kernels if choice.drawback] == []
