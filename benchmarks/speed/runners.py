@@ -93,7 +93,10 @@ class LlamaCpp:
     def __call__(self, work: Work) -> float:
         """For decode, a prompt that is still in the cache is not read again."""
         kept = work.prompt_tokens - 1 if work == self._prefilled and not work.is_prefill else 0
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, kept, -1)
+        memory = llama_cpp.llama_get_memory(self._context)
+        if not kept or not llama_cpp.llama_memory_seq_rm(memory, -1, kept, -1):
+            kept = 0  # a recurrent state cannot go back
+            llama_cpp.llama_memory_clear(memory, False)
         start = time.perf_counter()
         tokens = self._feed([prompt[kept:] for prompt in work.prompts()], kept)
         self._prefilled, prefilled = work, time.perf_counter()
