@@ -26,8 +26,11 @@ def block(layer: Block, x: Tensor, scope: Scope) -> Tensor:
     theta, step, from_norm = scope.theta, scope.step, layer.residual == "from_norm"
     normed = scope.norm(x, layer.norm if layer.pre_norms else None, "attn_norm")
     h = join(normed if from_norm else x, layer.attention(normed, theta, step), "attn")
-    if layer.residual != "parallel_one_norm":
-        source = x if layer.residual == "parallel" else h
+    h = scope.wanted_tokens(h)
+    if layer.residual == "parallel_one_norm":
+        normed = scope.wanted_tokens(normed)
+    else:
+        source = scope.wanted_tokens(x) if layer.residual == "parallel" else h
         normed = scope.norm(source, layer.norm if layer.has_ffn_norm else None, "ffn_norm")
     h = join(normed if from_norm else h, layer.feed_forward(normed, theta, step), "ffn")
     if layer.layer_embedding is not None:

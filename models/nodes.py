@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sharktank_like.support.errors import raise_problems
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.planes import Shape
-from sharktank_like.types.quantizers import Quantizer, StaticScaledQuantizer
+from sharktank_like.types.quantizers import DynamicScaledQuantizer, Quantizer, StaticScaledQuantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
@@ -196,6 +196,12 @@ def notice_idle_quantizers(theta: Theta, nodes: Mapping[str, Node]) -> None:
             f"{len(idle)} q_input quantizers are not on linear layers, so nothing applies them "
             f"(such as {idle[0]})"
         )
+
+
+def mixes_tokens(theta: Theta) -> bool:
+    """Whether a token's result depends on the rest of its call, through a scale per tensor."""
+    leaves = theta.flatten().values()
+    return any(isinstance(q, DynamicScaledQuantizer) and q.per == "tensor" for q in leaves)
 
 
 def _is_input_quantizer(name: str, leaf: Leaf) -> bool:

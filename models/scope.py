@@ -76,6 +76,10 @@ class Scope:
     def add(self, x: Tensor, y: Tensor, name: str) -> Tensor:
         return self.step.tap(name, ops.add(x, y))
 
+    def wanted_tokens(self, x: Tensor) -> Tensor:
+        batch = self.step.batch
+        return ops.last_token(x, batch) if batch and self.step.last_token_only else x
+
     def scale(self, x: Tensor, factor: float, name: str, cap: float | None = None) -> Tensor:
         return x if factor == 1 and cap is None else self.step.tap(name, ops.scale(x, factor, cap))
 

@@ -34,6 +34,8 @@ class Step:
     tokens: torch.Tensor | None = None
     embedded: torch.Tensor | None = None
     """What the first block was given. Only blocks with an embedding of their own get these two."""
+    last_token_only: bool = False
+    """Whether nothing reads a block's result for the other tokens, so that it may drop them."""
 
     def paging(self) -> tuple[Batch, LayerCache]:
         assert self.batch and isinstance(self.cache, LayerCache), "attention needs a cache"

@@ -71,7 +71,8 @@ class Executable(Code, ABC):
             results.append((buffer.name if buffer in inputs else buffer.type) + buffer.dims)
             if buffer in inputs:
                 buffer.name = trace.new_name()
-        names, placement = ", ".join(b.name for b in outputs), trace.library.placed_on(trace.device)
+        names = ", ".join(buffer.name for buffer in outputs)
+        placement = trace.library.placed_on(trace.queue_of(trace.device))
         call = f"@{name}::@{name}" + (f"[{', '.join(workload)}]" if workload else "")
         trace.lines.append(
             f"{names} = flow.dispatch {call}({', '.join(operands)}){placement} "

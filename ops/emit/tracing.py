@@ -153,9 +153,10 @@ class KernelUse:
 class Trace(Code):
     """One device's part of a function that is being written."""
 
-    def __init__(self, library: Library, device: int = 0) -> None:
+    def __init__(self, library: Library, device: int = 0, *, on_one_queue: bool = False) -> None:
+        """CPU devices share their memory and threads, so the first one's queue can serve all."""
         super().__init__(f"d{device}_" if device else "v")
-        self.library, self.device = library, device
+        self.library, self.device, self.on_one_queue = library, device, on_one_queue
         self.parameters: dict[Recipe, Symbol] = {}
         """The function takes these as arguments, so that it holds no weights of its own."""
         self._products: dict[tuple[object, ...], Value] = {}
@@ -164,6 +165,8 @@ class Trace(Code):
         """A dispatch that the next kernel may still join. `flush` closes it."""
         self.is_decoding = False
         """Its kernels are then so short that the waits between them count."""
+        self.stored_sizes: dict[Value, tuple[Symbol, int]] = {}
+        """Sizes that kernels load, from that place in a tensor, and do not take as arguments."""
         self.launches: list[Any] = []
         """Of Triton kernels."""
         self.memo: dict[Hashable, Any] = {}
@@ -174,6 +177,9 @@ class Trace(Code):
     @property
     def target(self) -> Target:
         return self.library.target
+
+    def queue_of(self, device: int) -> int:
+        return 0 if self.on_one_queue else device
 
     def apply(self, op: Op[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Has the best kernel write `op`. Kernels may call this too, to build on one another."""
@@ -293,7 +299,7 @@ class Trace(Code):
         self._buffers.append(copy.buffer)  # each rank receives about as much as it sends
         self.lines.append(
             f"{copy.buffer.name} = flow.tensor.transfer {source.name} : {source.type}{source.dims} "
-            f"to {self.library.affinity(device)}"
+            f"to {self.library.affinity(self.queue_of(device))}"
         )
         return copy
 

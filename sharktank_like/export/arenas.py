@@ -6,7 +6,7 @@ have ten thousand. It turns the slices into offsets, so no weight is copied.
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -33,7 +33,17 @@ class Arenas:
         size = self.sizes[dtype]
         return Plane((size,), dtype, functools.partial(_joined, parts, size, dtype))
 
-    def take(self, trace: Trace, arena: Symbol, recipe: Recipe, like: Symbol) -> Symbol:
+    def unpack(
+        self, trace: Trace, parameters: Mapping[Recipe, Symbol], stored: Sequence[Symbol]
+    ) -> list[Symbol]:
+        """`stored` has the arenas, and then the parameters that are in none."""
+        flat, loose = dict(zip(self.sizes, stored, strict=False)), iter(stored[len(self.sizes) :])
+        return [
+            self._take(trace, flat[x.dtype], recipe, x) if recipe in self.places else next(loose)
+            for recipe, x in parameters.items()
+        ]
+
+    def _take(self, trace: Trace, arena: Symbol, recipe: Recipe, like: Symbol) -> Symbol:
         (_, span), whole = self.places[recipe], arena.buffer
         flat, shaped = trace.new((len(span),), like.dtype), trace.new(like.shape, like.dtype)
         start, length = trace.index(span.start), trace.index(len(span))

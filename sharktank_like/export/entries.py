@@ -1,21 +1,34 @@
 """Public functions, in IREE's asynchronous (coarse-fences) ABI."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from sharktank_like.bundle.manifest import ANY, Port, Signature
-from sharktank_like.export.functions import format_function
-from sharktank_like.export.views import FENCE, VIEW, FencedTrace
+from sharktank_like.export.functions import format_function, free_sizes
+from sharktank_like.export.views import FENCE, MEMORY, VIEW, FencedTrace
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Buffer, Library, Symbol
 from sharktank_like.types.dtypes import dtype_name, parse_dtype
 
 
 class EntryPoint(FencedTrace):
-    """Comes out twice: as `name$async`, which takes two fences, and as `name`, which waits."""
+    """Comes out twice: as `name$async`, which takes two fences, and as `name`, which waits.
 
-    def __init__(self, name: str, library: Library, *, is_probe: bool) -> None:
-        super().__init__(library)
-        self.name, self.is_probe = name, is_probe
+    IREE records an entry's commands once only if it knows every size. With `hides_sizes`, it is
+    told that each free size is 1, and kernels read the true ones from `store_sizes`. That works on
+    a CPU, where a binding is just a pointer.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        library: Library,
+        *,
+        is_probe: bool,
+        on_one_queue: bool = False,
+        hides_sizes: bool = False,
+    ) -> None:
+        super().__init__(library, on_one_queue=on_one_queue)
+        self.name, self.is_probe, self.hides_sizes = name, is_probe, hides_sizes
         self.in_place: dict[Buffer, str] = {}
         """The arguments that are updated, and their views."""
         self.received: dict[Buffer, tuple[str, str]] = {}
@@ -23,6 +36,8 @@ class EntryPoint(FencedTrace):
         self._arguments: list[Port] = []
         self._devices: dict[Buffer, int] = {}
         self._letters: dict[Size, str] = {}
+        self._storage: dict[Buffer, str] = {}
+        self._true_sizes: dict[Size, Value] = {}
 
     def argument(
         self, port: Port, *, device: int = 0, in_place: bool = False, largest: int = 1
@@ -32,26 +47,32 @@ class EntryPoint(FencedTrace):
         view, shape = f"%{port.name}", list[Size]()
         for axis, size in enumerate(port.shape):
             if isinstance(size, str):
-                free = self.view_size(view, axis)
+                true = self.view_size(view, axis)
+                free = self.index(1) if self.hides_sizes else true
+                self._true_sizes[free] = true
                 free.largest, self._letters[free] = largest, size
             shape.append(free if isinstance(size, str) else size)
         symbol = self.new(shape, parse_dtype(port.dtype))
-        self.import_view(symbol.buffer, view, device, "%wait", in_place=in_place)
+        self._import(symbol.buffer, view, device, in_place=in_place)
         if in_place:
             self.in_place[symbol.buffer] = view
             self._devices[symbol.buffer] = device
         return symbol
+
+    def store_sizes(self, arguments: Sequence[Symbol], device: int) -> Symbol:
+        """The true values of their free sizes, in a tensor."""
+        return self.from_host([self._true_sizes[size] for size in free_sizes(arguments)], device)
 
     def finish(
         self, results: Mapping[str, Buffer], devices: Mapping[Buffer, int]
     ) -> tuple[str, Signature]:
         """Returns the MLIR of both forms, and their signature. Results default to device 0."""
         self._devices |= devices
-        for buffer, view in self.in_place.items():
+        for buffer in self.in_place:
             source, buffer.name = f"{buffer.name} : {buffer.type}{buffer.dims}", self.new_name()
             self.lines.append(
                 f"{buffer.name} = hal.tensor.alias{self.on(self._devices[buffer])} "
-                f"wait(%wait) => {source} to {view} : {VIEW}"
+                f"wait(%wait) => {source} to {self._storage[buffer]}"
             )
         first, *others = results.values()  # it comes last, so it stands for whatever was received
         made_here = [first, *(buffer for buffer in others if buffer not in self.received)]
@@ -60,6 +81,16 @@ class EntryPoint(FencedTrace):
         returned = [views.get(b) or self.received[b][0] for b in results.values()]
         ports = tuple(self._port(name, buffer) for name, buffer in results.items())
         return self._format(returned), Signature(tuple(self._arguments), ports)
+
+    def _import(self, buffer: Buffer, view: str, device: int, *, in_place: bool = False) -> None:
+        shape = [self._true_sizes.get(size, size) for size in buffer.shape]
+        if self.hides_sizes and buffer.dims:
+            memory = self.checked(view, shape, buffer)
+            self.import_memory(buffer, memory, device, in_place=in_place)
+            self._storage[buffer] = f"{memory} : {MEMORY}"
+        else:
+            self._storage[buffer] = f"{view} : {VIEW}"
+            self.import_view(buffer, view, device, "%wait", in_place=in_place)
 
     def _port(self, name: str, buffer: Buffer) -> Port:
         shape = tuple(

@@ -1,7 +1,8 @@
 """Private functions: a layer traced once, with its weights as arguments, and called often."""
 
+import functools
 import json
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,13 +11,15 @@ from sharktank_like.export.collectives import Communicator, interleave
 from sharktank_like.models.step import Step
 from sharktank_like.ops.checks import NoKernelError
 from sharktank_like.ops.emit.mlir import Size, Value
-from sharktank_like.ops.emit.tracing import Buffer, Library, Symbol, Trace
+from sharktank_like.ops.emit.tracing import Buffer, Symbol, Trace
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.theta import Theta
 
 Inputs = Mapping[str, Symbol | Value]
 Body = Callable[[int, Theta, Step, dict[str, Any]], Sequence[Any]]
 """Takes a rank's number, Theta, Step and inputs by name, and returns its results."""
+SIZES = "sizes"
+"""An optional input, from which CPU kernels read the `free_sizes` of the others."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ class _RankPart:
         self.trace, self.communicator = trace, Communicator(trace, size)
         self.inputs = {key: mirror(trace, given) for key, given in like.items()}
         self.declarations = [_declare(argument) for argument in self.inputs.values()]
+        if isinstance(sizes := self.inputs.get(SIZES), Symbol):
+            places = enumerate(free_sizes(self.inputs.values()))
+            trace.stored_sizes = {size: (sizes, place) for place, size in places}
         on_entry = {x: x.buffer.name for x in self.inputs.values() if isinstance(x, Symbol)}
         taps: dict[str, Symbol] = {}
 
@@ -92,7 +98,7 @@ class _RankPart:
 
 
 def _trace_rank(
-    library: Library, rank: int, size: int, body: Body, theta: Theta, like: Inputs, with_taps: bool
+    caller: Trace, rank: int, size: int, body: Body, theta: Theta, like: Inputs, with_taps: bool
 ) -> _RankPart:
     """Symbols are quick, but only our ops take them. Other code goes through `torch.export`."""
 
@@ -101,9 +107,10 @@ def _trace_rank(
 
         return trace_through_torch(body, trace, theta, step, given)
 
+    new_trace = functools.partial(Trace, caller.library, rank, on_one_queue=caller.on_one_queue)
     with suppress(TypeError, AttributeError, NoKernelError):
-        return _RankPart(Trace(library, rank), size, body, theta, like, with_taps)
-    trace = Trace(library, rank)
+        return _RankPart(new_trace(), size, body, theta, like, with_taps)
+    trace = new_trace()
     return _RankPart(trace, size, through_torch, theta, like, with_taps)
 
 
@@ -113,7 +120,7 @@ class Function:
     def __init__(
         self,
         name: str,
-        library: Library,
+        caller: Trace,
         body: Body,
         thetas: Sequence[Theta],
         like: Sequence[Inputs],
@@ -122,7 +129,7 @@ class Function:
     ) -> None:
         self.name = name
         self._parts = [
-            _trace_rank(library, rank, len(like), body, theta, inputs, with_taps)
+            _trace_rank(caller, rank, len(like), body, theta, inputs, with_taps)
             for rank, (theta, inputs) in enumerate(zip(thetas, like, strict=True))
         ]
         self.traces = [part.trace for part in self._parts]
@@ -171,6 +178,11 @@ def structure_of(theta: Theta) -> Hashable:
 
 def types_of(inputs: Inputs) -> Hashable:
     return tuple((storage_of(x).type, getattr(x, "columns", None)) for x in inputs.values())
+
+
+def free_sizes(inputs: Iterable[Symbol | Value]) -> list[Value]:
+    shapes = (x.buffer.shape for x in inputs if isinstance(x, Symbol))
+    return [size for shape in shapes for size in shape if isinstance(size, Value)]
 
 
 def format_function(header: str, lines: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """A module in the making: its functions, its entries and the parameters that they load."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
@@ -67,12 +68,14 @@ class ModuleBuilder:
         inputs: Sequence[Inputs],
         node: str = "",
         *,
+        like_blocks: Hashable = None,
         outlined: bool = False,
     ) -> list[Outputs]:
         """Calls `body` on the subtree at `node`, tracing it only if nothing like it was traced.
 
         `key` must tell apart bodies of one `name` that behave differently. With inputs for just
-        the first rank, only that one takes part.
+        the first rank, only that one takes part. Blocks with an equal `like_blocks` keep their
+        weights in arenas, which being `outlined` needs.
         """
         thetas = [theta(node) if node else theta for theta in self._thetas[: len(inputs)]]
         if node and node not in self._structures:
@@ -81,29 +84,35 @@ class ModuleBuilder:
         fuses = self.library.target.backend == "triton"
         kind = "probe_" if fuses and entry.is_probe else ""
         functions = self._functions[kind]
-        identity = (name, key, self._structures.get(node), *map(types_of, inputs))
+        identity = name, key, self._structures.get(node), entry.on_one_queue, *map(types_of, inputs)
         if identity not in functions:
             roots = [Theta(theta.tree) for theta in thetas] if node else thetas
             label, with_taps = f"{kind}{name}_{len(functions)}", entry.is_probe or not fuses
-            function = Function(label, self.library, body, roots, inputs, with_taps=with_taps)
+            function = Function(label, entry, body, roots, inputs, with_taps=with_taps)
             functions[identity], self._texts[label] = function, function.text
         function = functions[identity]
         self.callers[function].add(entry.name)
 
         prefix = node + "." if node else ""
-        callee: Function | OutlinedBlock = function
         arenas = [Arenas({}) for _ in inputs]
-        if outlined:
+        if like_blocks is not None:
             # All entries share the arenas of the first, so that no weight is stored twice.
-            kind_of_block = name, key, self._structures[node]
+            kind_of_block = like_blocks, self._structures[node]
             if kind_of_block not in self._arenas:
                 self._arenas[kind_of_block] = [Arenas(own.parameters) for own in function.traces]
             arenas = self._arenas[kind_of_block]
-            callee = self._outline(function, inputs, arenas, entry.is_probe)
         parameters = [
             self._load_weights(entry, trace, own, theta, prefix)
             for trace, own, theta in zip(function.traces, arenas, thetas, strict=True)
         ]
+        callee: Function | OutlinedBlock = function
+        if outlined:
+            callee = self._outline(function, inputs, arenas, entry.is_probe)
+        else:
+            parameters = [
+                own.unpack(entry, trace.parameters, stored)
+                for trace, own, stored in zip(function.traces, arenas, parameters, strict=True)
+            ]
         return [
             Outputs(outputs.results, {prefix + name: tap for name, tap in outputs.taps.items()})
             for outputs in callee.call(entry, inputs, parameters)
@@ -151,7 +160,7 @@ class ModuleBuilder:
         functions = [*self.library.functions.values(), *self._texts.values()]
         parts = [*executables, "\n".join(declarations), *functions]
         with replacing(path) as temporary:
-            text = "\n\n".join([f"module @{MODULE_NAME} {{", *parts, "}\n"])
+            text = "\n\n".join([f"module @{MODULE_NAME}{self._topology()} {{", *parts, "}\n"])
             temporary.write_text(text, encoding="utf-8")
         return {name: binary.machine_code for name, binary in binaries.items()}
 
@@ -177,6 +186,15 @@ class ModuleBuilder:
             new = OutlinedBlock(block, self.library, like, arenas, with_taps=with_taps)
             self._outlined[block, with_taps], self._texts[new.name] = new, new.text
         return self._outlined[block, with_taps]
+
+    def _topology(self) -> str:
+        """Tells IREE that CPU devices reach each other's memory."""
+        pairs = itertools.permutations(range(self.library.device_count), 2)
+        sharing = "{transparent_access = true, unified_memory = true}"
+        links = ", ".join(f"(@__device_{a} -> @__device_{b} = {sharing})" for a, b in pairs)
+        if not links or self.library.target.backend != "cpu":
+            return ""
+        return f" attributes {{stream.topology = #hal.device.topology<links = [{links}]>}}"
 
     def _global(self, rank: int, name: str) -> str:
         return quoted(f"rank{rank}.{name}" if self.library.device_count > 1 else name)

@@ -1,12 +1,13 @@
 """Blocks that are compiled once and called for each layer, in modules too large to inline them.
 
-IREE 3.14 compiles such a call across devices only with three precautions:
+IREE 3.14 compiles such a call across devices only with four precautions:
 
 - Its analysis of timelines gives up on a chain of calls. So `x` travels as views, with a fence.
 - A cache that came back as a result would be copied. So the block writes to the entry's own view.
   Attention reads what was written, so the block's fence covers the write.
 - Its interprocedural pass crashes, but skips a function with a tied result. It renumbers ties
   wrongly unless they are on the first argument, so a dummy stands there.
+- It crashes if freeing memory signals an argument, so that fence goes through a barrier.
 """
 
 from collections.abc import Sequence
@@ -45,6 +46,7 @@ class OutlinedBlock:
         self.name = f"{block.name}_{'probed' if with_taps else 'outlined'}"
         trace = FencedTrace(library)
         arguments = {"%dummy": "index", "%wait": FENCE, "%signal": FENCE}
+        signal = trace.op(f"util.optimization_barrier %signal : {FENCE}", FENCE).name
         self._inputs: list[dict[str, Symbol | Value]] = [{} for _ in like]
         parameters = []
         for rank, (inputs, own) in enumerate(zip(like, self._inputs, strict=True)):
@@ -64,7 +66,7 @@ class OutlinedBlock:
             for outputs in block.call(trace, self._inputs, parameters)
         ]
         devices = {b: rank for rank, outputs in enumerate(self._outputs) for b in outputs.buffers}
-        trace.signal_when_ready(devices, "%signal")
+        trace.signal_when_ready(devices, signal)
         views = [trace.export_view(buffer, device) for buffer, device in devices.items()]
         header = ", ".join(f"{name}: {kind}" for name, kind in arguments.items())
         self._argument_types = ", ".join(arguments.values())
@@ -107,15 +109,12 @@ def _weight_arguments(
     trace: Trace, block: Trace, arenas: Arenas
 ) -> tuple[list[Symbol], list[Symbol]]:
     """The new arguments, and the block's parameters in their terms."""
-    flat = {dtype: trace.new((size,), dtype) for dtype, size in arenas.sizes.items()}
-    arguments, weights = list(flat.values()), []
-    for recipe, like in block.parameters.items():
-        if recipe in arenas.places:
-            weights.append(arenas.take(trace, flat[like.dtype], recipe, like))
-        else:
-            weights.append(trace.new(like.shape, like.dtype))
-            arguments.append(weights[-1])
-    return arguments, weights
+    loose = [like for recipe, like in block.parameters.items() if recipe not in arenas.places]
+    arguments = [
+        *(trace.new((size,), dtype) for dtype, size in arenas.sizes.items()),
+        *(trace.new(like.shape, like.dtype) for like in loose),
+    ]
+    return arguments, arenas.unpack(trace, block.parameters, arguments)
 
 
 def _view_argument(trace: FencedTrace, key: str, rank: int, like: Symbol) -> Symbol:

@@ -16,8 +16,9 @@ from sharktank_like.bundle.manifest import (
 )
 from sharktank_like.bundle.pools import CACHE, STATE, TABLES, Pool, dtype_of
 from sharktank_like.export.entries import EntryPoint
-from sharktank_like.export.functions import Body, Inputs
+from sharktank_like.export.functions import SIZES, Body, Inputs
 from sharktank_like.export.module import ModuleBuilder, Tapped
+from sharktank_like.models.nodes import mixes_tokens
 from sharktank_like.models.pools import PagePlan
 from sharktank_like.models.step import Step
 from sharktank_like.ops.emit.tracing import Buffer, Symbol
@@ -48,7 +49,7 @@ class StagePlan:
 
     @property
     def is_whole(self) -> bool:
-        return len(self.ranks) == 1 and self.has_head and self.blocks.start == 0
+        return self.has_head and self.blocks.start == 0
 
     @property
     def outlines_blocks(self) -> bool:
@@ -88,7 +89,11 @@ def add_entries(module: ModuleBuilder, plan: StagePlan, *, with_probes: bool) ->
         entries = [*(("prefill", size) for size in options.bs_prefill), *entries, ("score", 1)]
     for kind, size in entries:
         for is_probe in (False, True) if with_probes else (False,):
-            _EntryWriter(module, plan, kind, size, is_probe).write()
+            writer = _EntryWriter(module, plan, kind, size, is_probe)
+            writer.write()
+            if writer.entry.hides_sizes and module.library.functions:
+                # It turned out to have torch code, which takes a size from the tensor's type.
+                _EntryWriter(module, plan, kind, size, is_probe).write()
     driver = gpu_driver_of(module.library.target.name)
     if plan.has_head and options.top_k is None:
         width = sum(rank.decoder.vocabulary_size for rank in plan.ranks)
@@ -127,8 +132,15 @@ class _EntryWriter:
     ) -> None:
         self.module, self.plan, self.kind = module, plan, kind
         self.ranks = range(len(plan.ranks))
+        self.is_for_cpu = module.library.target.backend == "cpu"
+        self.is_cpu_decode = self.is_for_cpu and kind == "decode"
+        is_one_list = self.is_cpu_decode and not is_probe  # of commands, which is recorded once
         self.entry = EntryPoint(
-            f"{'probe_' * is_probe}{kind}_bs{size}", module.library, is_probe=is_probe
+            f"{'probe_' * is_probe}{kind}_bs{size}",
+            module.library,
+            is_probe=is_probe,
+            on_one_queue=is_one_list and len(plan.ranks) > 1,
+            hides_sizes=is_one_list and not module.library.functions,
         )
         self.taps: list[Tapped] = []
         stride = plan.options.block_seq_stride
@@ -141,9 +153,15 @@ class _EntryWriter:
         self.caches = [self._cache_arguments(rank) for rank in self.ranks]
         self.first, *_ = arguments
         self.arguments = [arguments] + [
-            {name: self.entry.transfer(x, rank) for name, x in arguments.items()}
+            {n: x if is_one_list else self.entry.transfer(x, rank) for n, x in arguments.items()}
             for rank in self.ranks[1:]
         ]
+        # Before any kernel, since a store by the host would cut the commands in two.
+        self.sizes = {
+            (rank, pool): self.entry.store_sizes([own[TABLES[pool]], cache], rank)
+            for rank, own in enumerate(self.arguments if self.is_cpu_decode else ())
+            for pool, cache in self.caches[rank].items()
+        }
 
     def write(self) -> None:
         plan = self.plan
@@ -207,19 +225,31 @@ class _EntryWriter:
     def _block(self, index: int, xs: Sequence[Symbol], embedded: Sequence[Symbol]) -> list[Symbol]:
         blocks = tuple(rank.decoder.blocks[index] for rank in self.plan.ranks)
         pool, layer = self.plan.pages().pool_of(index), self.plan.pages().layer_of(index)
+        drops = self._drops_tokens(index)
 
         def body(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> list[Any]:
             cache = self.plan.geometry(rank, pool).layer_in(given["cache"], given["layer"])
             origins: dict[str, Any] = {name: given.get(name) for name in ("tokens", "embedded")}
             step = replace(step, batch=batch_from(given), cache=cache, **origins)
-            return [blocks[rank](given["x"], theta, step)]
+            return [blocks[rank](given["x"], theta, replace(step, last_token_only=drops))]
 
         inputs, number = self._inputs(xs, pool), self.entry.index(layer)
         for rank, own in enumerate(inputs):
             own |= {"cache": self.caches[rank][pool], "layer": number}
             if blocks[rank].layer_embedding:
                 own |= {"tokens": self.arguments[rank]["tokens"], "embedded": embedded[rank]}
-        return self._call("block", blocks, body, inputs, f"blk.{index}")
+            if self.is_cpu_decode:
+                own[SIZES] = self.sizes[rank, pool]
+        return self._call("block", (blocks, drops), body, inputs, f"blk.{index}")
+
+    def _drops_tokens(self, index: int) -> bool:
+        """On a CPU, the logits stay the same to the bit. So the probe keeps every token."""
+        rank = self.plan.ranks[0]
+        blocks = rank.decoder.blocks
+        if self.kind != "prefill" or self.entry.is_probe or index < len(blocks) - 1:
+            return False
+        needs_all = blocks[index].layer_embedding or mixes_tokens(rank.theta("blk", index))
+        return self.is_for_cpu and not needs_all and not self.plan.outlines_blocks
 
     def _head(self, xs: Sequence[Symbol]) -> dict[str, Buffer]:
         every_token = self.kind == "score"
@@ -244,14 +274,21 @@ class _EntryWriter:
     def _call(
         self, name: str, key: Hashable, body: Body, inputs: Sequence[Inputs], node: str = ""
     ) -> list[Symbol]:
-        outlined = bool(node) and self.plan.outlines_blocks
-
         def marked(rank: int, theta: Theta, step: Step, given: dict[str, Any]) -> Sequence[Any]:
-            if isinstance(given["x"], Symbol):  # phases in an outlined block crash the compiler
-                given["x"].trace.is_decoding = self.kind == "decode" and not outlined
+            if isinstance(given["x"], Symbol):
+                given["x"].trace.is_decoding = self.is_cpu_decode
             return body(rank, theta, step, given)
 
-        outputs = self.module.call(self.entry, name, key, marked, inputs, node, outlined=outlined)
+        outputs = self.module.call(
+            self.entry,
+            name,
+            (key, self.is_cpu_decode),
+            marked,
+            inputs,
+            node,
+            like_blocks=key if node and self.plan.outlines_blocks else None,
+            outlined=bool(node) and self.plan.outlines_blocks and not self.entry.on_one_queue,
+        )
         for rank, own in enumerate(outputs):
             position_of = self.plan.ranks[rank].position_of
             self.taps += [Tapped(tap, x, rank, position_of(tap)) for tap, x in own.taps.items()]

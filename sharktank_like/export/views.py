@@ -1,13 +1,15 @@
 """Tensors enter and leave a function as buffer views, with fences that say when they are ready."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import torch
 
 from sharktank_like.bundle.manifest import ABI_TYPE_NAMES
-from sharktank_like.ops.emit.mlir import Value
-from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Buffer, Trace
+from sharktank_like.ops.emit.mlir import Size, Value
+from sharktank_like.ops.emit.tracing import ELEMENT_TYPES, Buffer, Symbol, Trace
 from sharktank_like.types.dtypes import parse_dtype
 
-VIEW, FENCE = "!hal.buffer_view", "!hal.fence"
+VIEW, FENCE, MEMORY = "!hal.buffer_view", "!hal.fence", "!hal.buffer"
 
 ABI_TYPES = ELEMENT_TYPES | {parse_dtype(ours): name for ours, name in ABI_TYPE_NAMES.items()}
 """What callers pass. Inside the module, these are plain bytes."""
@@ -28,6 +30,44 @@ class FencedTrace(Trace):
             f"{buffer.name} = hal.tensor.import{self.on(device)} wait({wait}) => {source} "
             f": {VIEW} -> {abi_type}{buffer.type}{buffer.dims}"
         )
+
+    def checked(self, view: str, shape: Sequence[Size], like: Buffer) -> str:
+        """A view's memory, after the checks that `import_view` would make."""
+        element = self.op(f"hal.element_type<{ABI_TYPES[like.dtype]}> : i32", "i32")
+        encoding = self.op("hal.encoding_type<dense_row_major> : i32", "i32")
+        sizes = ", ".join(self.index(size).name for size in shape)
+        self.lines.append(
+            f'hal.buffer_view.assert<{view} : {VIEW}> message("tensor") shape([{sizes}]) '
+            f"type({element}) encoding({encoding})"
+        )
+        return self.op(f"hal.buffer_view.buffer<{view} : {VIEW}> : {MEMORY}", MEMORY).name
+
+    def import_memory(
+        self, buffer: Buffer, memory: str, device: int, *, in_place: bool = False
+    ) -> None:
+        """Defines `buffer`, as the start of that memory."""
+        self.lines.append(
+            f"{buffer.name} = hal.tensor.import{self.on(device)} wait(%wait) => "
+            f"{'consume ' * in_place}{memory} : {MEMORY} -> {buffer.type}{buffer.dims}"
+        )
+
+    def from_host(self, values: Sequence[Value], device: int) -> Symbol:
+        """An int32 tensor that no command fills, so that the commands do not depend on it."""
+        result, kind = self.new((len(values),), torch.int32), "!hal.allocator"
+        own = self.op(f"hal.devices.get {self.index(0)} : !hal.device", "!hal.device")
+        allocator = self.op(f"hal.device.allocator<{own} : !hal.device> : {kind}", kind)
+        place = self.op('hal.memory_type<"DeviceLocal|HostVisible"> : i32', "i32")
+        use = self.op('hal.buffer_usage<"Transfer|DispatchStorage|Mapping"> : i32', "i32")
+        memory = self.op(
+            f"hal.allocator.allocate<{allocator} : {kind}> affinity({self.constant(-1, 'i64')}) "
+            f"type({place}) usage({use}) : {MEMORY}{{{self.index(result.buffer.largest_bytes)}}}",
+            MEMORY,
+        )
+        for number, value in enumerate(values):
+            target = f"<{memory} : {MEMORY}>[{self.index(number * torch.int32.itemsize)}]"
+            self.lines.append(f"hal.buffer.store{target} value({value.to('i32')} : i32)")
+        self.import_memory(result.buffer, memory.name, device)
+        return result
 
     def export_view(self, buffer: Buffer, device: int) -> str:
         source = f"{buffer.name} : {buffer.type}{buffer.dims}"
@@ -59,7 +99,8 @@ class FencedTrace(Trace):
         self.lines.append(f'util.status.check_ok {self.op(text, "i32")}, "{failure}"')
 
     def on(self, device: int) -> str:
-        return f" on({self.library.affinity(device)})" if self.library.device_count > 1 else ""
+        affinity = self.library.affinity(self.queue_of(device))
+        return f" on({affinity})" if self.library.device_count > 1 else ""
 
 
 def _abi_type(buffer: Buffer) -> str:

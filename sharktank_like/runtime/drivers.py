@@ -2,8 +2,9 @@
 
 import functools
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,11 +99,34 @@ class OpenDevices:
     def calling(self) -> Iterator[None]:
         """Goes around the call of an entry."""
         with ExitStack() as stack:
+            if self._chosen.driver == "local-task":
+                stack.enter_context(_not_preempting())
             if self._waker is not None:
                 stack.enter_context(self._waker.awake())
             if not self._are_peers:
                 stack.enter_context(cuda.library().managed_memory())
             yield
+
+
+@contextmanager
+def _not_preempting() -> Iterator[None]:
+    """A thread that IREE wakes spins until its waker goes on, so it must not take that one's core.
+
+    Linux never lets a batch thread do so. A policy that the user chose is left alone.
+    """
+    is_ordinary = sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
+    try:
+        if is_ordinary:
+            _set_policy(os.SCHED_BATCH)
+        yield
+    finally:
+        if is_ordinary:
+            _set_policy(os.SCHED_OTHER)
+
+
+def _set_policy(policy: int) -> None:
+    with suppress(OSError):  # some sandboxes have only one
+        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def open_devices(chosen: Devices) -> OpenDevices:

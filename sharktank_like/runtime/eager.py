@@ -8,7 +8,7 @@ import torch
 from sharktank_like.bundle.pools import CACHE, Pool, dtype_of
 from sharktank_like.checkpoints.sources import Source, load
 from sharktank_like.models.decoder import Model
-from sharktank_like.models.nodes import notice_idle_quantizers
+from sharktank_like.models.nodes import mixes_tokens, notice_idle_quantizers
 from sharktank_like.models.step import Step
 from sharktank_like.ops.paging import Batch
 from sharktank_like.runtime import forks  # noqa: F401  # its hooks see to torch's threads
@@ -18,7 +18,6 @@ from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.memory import describe_cache, memory_for, require_host_memory
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
-from sharktank_like.types.quantizers import DynamicScaledQuantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf
 from sharktank_like.types.theta import Theta
 
@@ -59,10 +58,7 @@ class EagerEngine(Engine):
             _STRIDE,
             {"prefill": (1,), "decode": _BATCH_SIZES, "score": (1,)},
             pools={pool: plan.reach(pool) for pool in plan.pools},
-            mixes_tokens=any(
-                isinstance(leaf, DynamicScaledQuantizer) and leaf.per == "tensor"
-                for leaf in model.theta.flatten().values()
-            ),
+            mixes_tokens=mixes_tokens(model.theta),
         )
 
     def new_cache(self, page_counts: PageCounts) -> Caches:

@@ -1,5 +1,6 @@
 """One module of a bundle, loaded into IREE's runtime."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ class Program:
                 self._module,
             ]
             self._context = rt.VmContext(instance, modules=modules)
+        self._function = functools.cache(self._module.lookup_function)
 
     @contextmanager
     def in_use(self, verb: str = "run") -> Iterator[None]:
@@ -54,31 +56,34 @@ class Program:
                 raise InputError(f"IREE cannot {verb} {self._vmfb} ({error})") from None
 
     def invoke(self, name: str, views: Sequence[Any]) -> list[Any]:
+        with self._opened.calling():
+            return self._invoke(name, views)
+
+    def _invoke(self, name: str, views: Sequence[Any]) -> list[Any]:
         arguments, results = rt.VmVariantList(len(views)), rt.VmVariantList(1)
         for view in views:
             arguments.push_ref(view)
-        with self._opened.calling():
-            self._context.invoke(self._module.lookup_function(name), arguments, results)
+        self._context.invoke(self._function(name), arguments, results)
         return [results.get_as_object(number, rt.HalBufferView) for number in range(len(results))]
 
     @contextmanager
     def queue(self) -> Iterator[Callable[[str, Sequence[Any]], list[Any]]]:
         """Gives an `invoke` that does not wait. The calls run in order, once all are made."""
-        fences = [self._new_fence()]
+        timeline = self.devices[0].create_semaphore(0)
+        fences = [rt.HalFence.create_at(timeline, 1)]
 
         def add(name: str, views: Sequence[Any]) -> list[Any]:
-            results = self.invoke(f"{name}$async", [*views, fences[-1], done := self._new_fence()])
+            done = rt.HalFence.create_at(timeline, len(fences) + 1)
+            results = self._invoke(f"{name}$async", [*views, fences[-1], done])
             fences.append(done)
             return results
 
-        try:
-            yield add
-        finally:
-            fences[0].signal()
-            fences[-1].wait()
-
-    def _new_fence(self) -> Any:
-        return rt.HalFence.create_at(self.devices[0].create_semaphore(0), 1)
+        with self._opened.calling():
+            try:
+                yield add
+            finally:
+                fences[0].signal()
+                fences[-1].wait()
 
 
 class _Caches(list[Any]):
@@ -148,23 +153,23 @@ class Session:
         take several times as long as they do in a row.
         """
         program, transfers, size = self.program, self.program.transfers[0], len(call.tokens)
-        ports = self.stage.entries[call.entry].arguments[1 : -len(caches)]
-        arrays, is_live, logits, picked = call.arguments, call.new_tokens > 0, [], []
+        names = [port.name for port in self.stage.entries[call.entry].arguments[: -len(caches)]]
+        ends = call.seq_lens + np.arange(1, call.steps)[:, None] * call.new_tokens
+        logits, picked, int64 = [], [], TYPES["int64"][0]
         with program.in_use(), memory_for("the model's activations"):
+            arrays = [*(call.arguments[name] for name in names), *ends]
+            uploaded = transfers.upload(arrays, ["int64"] * len(arrays))
+            views = dict(zip(names, uploaded, strict=False))
             with program.queue() as queue:
-                (tokens,) = transfers.upload([call.tokens], ["int64"])
-                for _ in range(call.steps):
-                    rest = transfers.upload([arrays[port.name] for port in ports], _dtypes(ports))
-                    logits += queue(call.entry, [tokens, *rest, *caches])
+                for next_ends in [*uploaded[len(names) :], None]:
+                    logits += queue(call.entry, [*views.values(), *caches])
                     picked += queue(call.pick_entry, logits[-1:])
-                    tokens = rt.HalBufferView(picked[-1].get_buffer(), [size, 1], TYPES["int64"][0])
-                    arrays |= {
-                        key: arrays[key] + is_live for key in ("start_positions", "seq_lens")
-                    }
-            ids = transfers.download(picked, ["int64"] * call.steps)
-            mapped = (x.get_buffer().map().asarray(x.shape, np.dtype(np.float32)) for x in logits)
-            best = [np.take_along_axis(x, own, -1) for x, own in zip(mapped, ids, strict=True)]
-        return [np.concatenate(best, 1), np.concatenate(ids, 1)]
+                    views["tokens"] = rt.HalBufferView(picked[-1].get_buffer(), [size, 1], int64)
+                    views["start_positions"], views["seq_lens"] = views["seq_lens"], next_ends
+            ids = np.concatenate([_mapped(view, np.int64) for view in picked], 1)
+            rows = np.arange(size)
+            best = [_mapped(x, np.float32)[rows, :, ids[:, n, 0]] for n, x in enumerate(logits)]
+        return [np.stack(best, 1), ids]
 
 
 def final_entry(stage: Stage, call: Call, best_only: bool) -> str:
@@ -184,6 +189,12 @@ def empty_array(port: Port, length: int) -> Array:
     """Room for a tensor whose only free size is the number of tokens in a row."""
     shape = [length if isinstance(size, str) else size for size in port.shape]
     return np.empty(shape, TYPES[port.dtype][1])
+
+
+def _mapped(view: Any, dtype: type) -> Array:
+    """Of a CPU's result, without a copy."""
+    array: Array = view.get_buffer().map().asarray(view.shape, np.dtype(dtype))
+    return array
 
 
 def _dtypes(ports: Sequence[Port]) -> list[str]:

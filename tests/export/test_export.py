@@ -11,7 +11,9 @@ import torch
 import sharktank_like as stl
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.export.compiler import run_compiler
-from sharktank_like.runtime.devices import runtime_tool
+from sharktank_like.runtime.calls import Call, Span
+from sharktank_like.runtime.devices import Placement, runtime_tool
+from sharktank_like.runtime.llm import open_engine
 from tests.helpers.common import (
     FP8,
     compiled,
@@ -44,8 +46,23 @@ def test_each_distinct_block_is_traced_once(tmp_path):
     source = write_llama(tmp_path / "deep", num_hidden_layers=16)
     stl.quantize(source, exclude="blk.5").save(tmp_path / "mixed.irpa")
     mlir = (exported(tmp_path / "mixed.irpa", tmp_path / "out").folder / "model.mlir").read_text()
-    assert len(re.findall(r"util.func private @block", mlir)) == 2 * 2  # for prefill and decode
+    assert (
+        len(re.findall(r"util.func private @block", mlir)) == 2 * 2 + 1
+    )  # prefill, its last block, decode
     assert len(re.findall(r"util.call @block", mlir)) == 16 * 3 * 2  # three entries, three probes
+
+
+def test_prefill_takes_only_the_last_token_through_the_last_feed_forward(fp8_bundle):
+    mlir = (fp8_bundle / "model.mlir").read_text()
+    entry = re.search(r"public @prefill_bs1\$async.*?util\.return", mlir, re.S)[0]
+    hidden = re.findall(r"util.call @block.* -> .*(tensor<1x.x\d+xf32>)", entry)
+    assert ["?" in shape for shape in hidden] == [True, True, False]
+    engine, spans = open_engine(fp8_bundle, Placement()), [Span(random_tokens(40), 0, [1, 2])]
+    last, every = (
+        engine.run(Call.of(kind, spans, 1, 32), engine.new_cache(3)).logits
+        for kind in ("prefill", "score")
+    )
+    assert np.array_equal(last[0, 0], every[0, 39])
 
 
 def test_decode_and_prefill_get_their_own_kernels(fp8_bundle):

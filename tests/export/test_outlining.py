@@ -29,9 +29,9 @@ def always_outlined(monkeypatch):
 @pytest.mark.parametrize(("size", "blocks", "calls"), [(2, 32, 0), (2, 33, 33), (1, 65, 0)])
 def test_only_large_sharded_modules_are_outlined(tmp_path, size, blocks, calls):
     source = write_llama(tmp_path / "m", num_hidden_layers=blocks)
-    bundle = exported(source, tmp_path / "out", tensor_parallelism_size=size, skip_prefill=True)
+    bundle = exported(source, tmp_path / "out", tensor_parallelism_size=size)
     mlir = (bundle.folder / "model.mlir").read_text()
-    assert len(re.findall(r"util.call @\w+_outlined", mlir)) == calls
+    assert len(re.findall(r"util.call @\w+_outlined", mlir)) == 2 * calls  # prefill and score
 
 
 @pytest.mark.usefixtures("always_outlined")
@@ -46,7 +46,8 @@ def test_logits_and_text_are_those_of_the_whole_model(llama, tmp_path):
 
 @pytest.mark.usefixtures("always_outlined")
 def test_only_partial_sums_are_copied(llama, tmp_path):
-    bundle = exported(llama, tmp_path / "out", tensor_parallelism_size=2, skip_prefill=True)
+    options = {"target": "gfx1100", "gpu_kernels": "portable", "skip_prefill": True}
+    bundle = exported(llama, tmp_path / "out", tensor_parallelism_size=2, **options)
     block = "\n".join(placed_ir(bundle, "_outlined"))
     copied_bytes = re.findall(r"stream.async.(?:transfer|clone|slice) .*\{%(\w+)\}$", block, re.M)
     assert set(copied_bytes) == {f"c{72 * 4}"}

@@ -142,9 +142,12 @@ def compiled(source, folder, scheme="none", **options):
 
 
 def placed_ir(bundle, function):
-    """A function's lines, once IREE has chosen a device for everything."""
+    """A function's lines, once IREE has chosen a device for everything, if none share memory."""
+    mlir = re.sub(
+        r" attributes \{stream.topology.*>\}", "", (bundle.folder / "model.mlir").read_text()
+    )
     printing = ["--compile-to=stream", "--mlir-print-ir-before=iree-stream-schedule-execution"]
-    run = run_compiler(bundle.folder / "model.mlir", *printing, *bundle.manifest.target_flags)
+    run = run_compiler("-", *printing, *bundle.manifest.target_flags, stdin=mlir)
     assert run.returncode == 0, run.stderr
     body = next(f for f in run.stderr.split("util.func") if f"{function}(" in f.partition("\n")[0])
     return body.partition("util.return")[0].splitlines()

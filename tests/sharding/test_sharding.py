@@ -142,9 +142,9 @@ def test_too_many_devices_are_refused(llama, tmp_path, command, flag, message):
 @pytest.mark.parametrize(("size", "per_all_reduce"), [(2, 2), (4, 8), (6, 12)])
 def test_placement_and_transfers_in_the_ir(llama, tmp_path, size, per_all_reduce):
     """A CPU computes the right numbers even when the placement is wrong."""
-    bundle = exported(llama, tmp_path / "out", tensor_parallelism_size=size, skip_prefill=True)
+    bundle = exported(llama, tmp_path / "out", tensor_parallelism_size=size, skip_decode=True)
     owners, transfers, weights_used, cache_uses = {}, Counter(), set(), 0
-    for line in placed_ir(bundle, "@decode_bs1$async"):
+    for line in placed_ir(bundle, "@prefill_bs1$async"):
         defined, _, op = line.strip().partition(" = ")
         devices = [int(number) for number in re.findall(r"@__device_(\d+)", op)]
         owned = [name for name in re.findall(r"%[\w.#]+", op) if name in owners]
@@ -172,7 +172,7 @@ def test_placement_and_transfers_in_the_ir(llama, tmp_path, size, per_all_reduce
                     owners[name] = devices[0]
 
     assert len(weights_used) == sum(len(device.parameters) for device in bundle.manifest.devices)
-    assert cache_uses == 3 * size  # per block and rank, one dispatch writes and reads
+    assert cache_uses == 3 * 2 * size  # per block and rank, one dispatch writes and one reads
     # Two all-reduces per block and one for the embedding; four arguments out, and the logits back.
     assert transfers.total() == (2 * 3 + 1) * per_all_reduce + 5 * (size - 1)
     if size > 2:

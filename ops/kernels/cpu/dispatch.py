@@ -69,6 +69,12 @@ class CpuDispatch(Executable):
         counts = f"{workload[0]}, %one, %one : index, index, index"
         return ["%one = arith.constant 1 : index", f"stream.return {counts}"]
 
+    def size(self, size: Size) -> Size:
+        if isinstance(size, int) or size not in self.trace.stored_sizes:
+            return super().size(size)
+        sizes, index = self.trace.stored_sizes[size]
+        return self.read(sizes).load_raw(index).to("index")
+
     def read(self, tensor: Symbol) -> Memory:
         return self._bind(tensor, is_input=True, is_output=False)
 
