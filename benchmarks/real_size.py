@@ -72,36 +72,28 @@ def anonymous_bytes(process: int | str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new one, with room for 30 GB")
-    cases = ["quantize", "build", "deeper"]
+    cases = ["quantize", "build"]
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--blocks", nargs="+", type=int, default=[26, 52])
     args = parser.parse_args()
-    ours, source, out = (
-        (sys.executable, "-m", "sharktank_like"),
-        args.folder / "3b",
-        args.folder / "out",
-    )
+    ours, out = (sys.executable, "-m", "sharktank_like"), args.folder / "out"
 
-    def quantize_and_export(label: str, source: Path) -> None:
+    for count in args.blocks:
+        source, label = args.folder / f"{count}-blocks", f"{count} blocks"
+        write_checkpoint(source, count)
         # Whichever came first would otherwise pay for reading the disk.
         subprocess.run(["cat", *source.iterdir()], stdout=subprocess.DEVNULL, check=True)
-        measure(f"Copy {label}", "cp", "--recursive", "--reflink=never", source, out)
-        shutil.rmtree(out)
-        measure(f"Quantize {label}", *ours, "quantize", source, "-o", out)
-        out.unlink()
-        measure(f"Export {label}", *ours, "export", source, "-o", out, "--scheme=fp8")
-        shutil.rmtree(out)
-
-    if not source.exists():
-        write_checkpoint(source, 26)
-    if "quantize" in args.cases:
-        quantize_and_export("26 blocks", source)
-    if "build" in args.cases:
-        measure("Build 26 blocks", *ours, "build", source, "-o", out, "--bs-decode=1")
-        shutil.rmtree(out)
-    if "deeper" in args.cases:
-        write_checkpoint(args.folder / "6b", 52)
-        quantize_and_export("52 blocks", args.folder / "6b")
-        shutil.rmtree(args.folder / "6b")
+        if "quantize" in args.cases:
+            measure(f"Copy {label}", "cp", "--recursive", "--reflink=never", source, out)
+            shutil.rmtree(out)
+            measure(f"Quantize {label}", *ours, "quantize", source, "-o", out)
+            out.unlink()
+            measure(f"Export {label}", *ours, "export", source, "-o", out, "--scheme=fp8")
+            shutil.rmtree(out)
+        if "build" in args.cases:
+            measure(f"Build {label}", *ours, "build", source, "-o", out)
+            shutil.rmtree(out)
+        shutil.rmtree(source)
 
 
 if __name__ == "__main__":
