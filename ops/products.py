@@ -1,5 +1,6 @@
 """Ops that read a weight matrix, and the rounding of their inputs."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -114,9 +115,17 @@ def fused_linear(
     inputs = x.float() if quantizer is None else quantize(x, quantizer, amax)
     results = []
     for weight, bias in zip(weights, biases, strict=True):
-        y = torch.cat([inputs @ slab.float().T for _, slab in weight.slabs()], -1)
+        y = torch.cat([_product(inputs, slab.float()) for _, slab in weight.slabs()], -1)
         results.append((y if bias is None else y + bias.dequantize()).to(dtype or x.dtype))
     return results
+
+
+def _product(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """`x @ matrix.T`. For a few rows, a CPU's BLAS is up to 3 times as fast with them second."""
+    rows = math.prod(x.shape[:-1])
+    if x.is_cpu and isinstance(rows, int) and 4 <= rows <= 64:
+        return (matrix @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
+    return x @ matrix.T
 
 
 def linear(

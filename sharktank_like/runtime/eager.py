@@ -3,6 +3,7 @@
 import math
 import os
 
+import numpy as np
 import torch
 
 from sharktank_like.bundle.pools import CACHE, Pool, dtype_of
@@ -18,7 +19,7 @@ from sharktank_like.runtime.gate import native_code
 from sharktank_like.runtime.memory import describe_cache, memory_for, require_host_memory
 from sharktank_like.support.errors import InputError
 from sharktank_like.types.dtypes import parse_dtype
-from sharktank_like.types.tensors import InferenceTensor, Leaf
+from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
 Caches = dict[Pool, torch.Tensor]
@@ -108,9 +109,19 @@ def decoded_if_it_fits(theta: Theta) -> Theta:
 
     def decode(leaf: Leaf) -> Leaf | torch.Tensor:
         with native_code():
-            return leaf.dequantize() if isinstance(leaf, InferenceTensor) else leaf
+            return _decoded(leaf) if isinstance(leaf, InferenceTensor) else leaf
 
     tensors = [leaf for leaf in theta.flatten().values() if isinstance(leaf, InferenceTensor)]
     size = sum(math.prod(tensor.shape) for tensor in tensors) * torch.float32.itemsize
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return theta.transform(decode) if size <= memory * _SHARE_OF_MEMORY else theta
+
+
+def _decoded(tensor: InferenceTensor) -> torch.Tensor:
+    """As `dequantize`. Page faults are most of its time, so this touches little new memory."""
+    if isinstance(tensor, PrimitiveTensor) or len(tensor.shape) < 2:
+        return tensor.dequantize()
+    values = torch.from_numpy(np.empty(tensor.shape, np.float32))  # numpy asks for huge pages
+    for rows, slab in tensor.slabs():
+        values[rows] = slab
+    return values

@@ -29,6 +29,8 @@ def unwritten_cache(shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
 def cache_error(got: torch.Tensor, reference: torch.Tensor) -> float:
     """The same slots must have been written, with the same."""
     got, reference = got.float().flatten(1), reference.float().flatten(1)
+    if got.view(torch.int32).equal(reference.view(torch.int32)):  # the usual case, and quick
+        return 0.0
     if not got.isnan().equal(reference.isnan()):
         return math.inf
     return worst_error(got.nan_to_num(0), reference.nan_to_num(0))
