@@ -9,7 +9,7 @@ import torch
 from sharktank_like.ops.emit.mlir import Size, Value, Variable
 from sharktank_like.ops.emit.tracing import Symbol
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row
-from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Strip
+from sharktank_like.ops.kernels.cpu.panels import QUAD, FloatPanels, Panels, Strip
 from sharktank_like.ops.kernels.cpu.processors import register_tile
 from sharktank_like.ops.kernels.shared.channels import PANEL, round_up
 
@@ -70,8 +70,8 @@ class Arithmetic(ABC):
 class FloatArithmetic(Arithmetic):
     columns_per_step = fields_per_step = QUAD
 
-    def __init__(self, panels: Panels) -> None:
-        self.panels = panels
+    def __init__(self, panels: FloatPanels) -> None:
+        self.panels: FloatPanels = panels
         _, self.most_rows = register_tile(panels.codes.trace.target)
         self.decodes = panels.codes.dtype != torch.float32
 

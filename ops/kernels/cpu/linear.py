@@ -15,8 +15,15 @@ from sharktank_like.ops.kernels.cpu.integers import (
     takes_blocks,
 )
 from sharktank_like.ops.kernels.cpu.packed import PackedPanels, as_grouped
-from sharktank_like.ops.kernels.cpu.pairs import PairArithmetic, has_pair_product
-from sharktank_like.ops.kernels.cpu.panels import QUAD, DensePanels, Panels, Strip, is_dense
+from sharktank_like.ops.kernels.cpu.pairs import PairArithmetic, PairPanels, has_pair_product
+from sharktank_like.ops.kernels.cpu.panels import (
+    QUAD,
+    DensePanels,
+    FloatPanels,
+    Panels,
+    Strip,
+    is_dense,
+)
 from sharktank_like.ops.kernels.cpu.product import Product
 from sharktank_like.ops.kernels.cpu.tokenwise import elementwise
 from sharktank_like.ops.kernels.shared.channels import PANEL, for_experts, has_known_layout
@@ -42,7 +49,7 @@ def _is_readable(weight: InferenceTensor) -> bool:
     return is_dense(weight) or as_grouped(weight) is not None
 
 
-def _arithmetic(target: Target, weight: InferenceTensor, quantizer: Quantizer | None) -> str:
+def _kind(target: Target, weight: InferenceTensor, quantizer: Quantizer | None) -> str:
     if quantizer is None:
         return "vector"
     if quantizer.dtype == torch.int8:
@@ -62,9 +69,9 @@ def _form(
 ) -> str | None:
     if not has_known_layout(weights[0]):
         return None
-    arithmetic = _arithmetic(target, weights[0], quantizer)
+    kind = _kind(target, weights[0], quantizer)
     phase = "decode" if _is_decode(x, experts) else "prefill"
-    return f"{arithmetic}_{phase}" if _is_readable(weights[0]) else "decoded_to_f32"
+    return f"{kind}_{phase}" if _is_readable(weights[0]) else "decoded_to_f32"
 
 
 @ops.fused_linear.kernel_forms("cpu", _form, _FORMS)
@@ -79,19 +86,15 @@ def fused_linear(
     experts: Symbol | None = None,
 ) -> list[Symbol]:
     """One product for all the weights, unless each has a column index of its own."""
-    layout, kind = as_grouped(weights[0]), _arithmetic(trace.target, weights[0], quantizer)
+    layout, kind = as_grouped(weights[0]), _kind(trace.target, weights[0], quantizer)
     dtype, rows = dtype or x.dtype, x.fixed_rows if _is_decode(x, experts) else None
     if quantizer is not None and kind == "vector":
         x = trace.apply(ops.quantize, x, quantizer, amax)
     results: list[Symbol] = []
     together = 1 if layout and layout.has_index else len(weights)
     for first in range(0, len(weights), together):
-        panels = _panels(trace, weights[first : first + together])
-        arithmetic: Arithmetic = FloatArithmetic(panels)
-        if kind == "int8" and quantizer and isinstance(panels, PackedPanels):
-            arithmetic = IntegerArithmetic(panels, quantizer, amax)
-        elif kind == "pairs" and quantizer:
-            arithmetic = PairArithmetic(panels, quantizer, amax)
+        arithmetic = _arithmetic(kind, trace, weights[first : first + together], quantizer, amax)
+        panels = arithmetic.panels
         y = trace.new((*x.shape[:-1], panels.channels.count), torch.float32)
         inputs, own_biases = _padded(x, panels), panels.channels.biases(trace, biases[first:])
         product = Product(arithmetic, inputs, own_biases, y)
@@ -137,7 +140,23 @@ def panel_lookup(
     return trace.compact(result.narrow(panels.lead, table.shape[1]))
 
 
-def _panels(trace: Trace, weights: Sequence[InferenceTensor]) -> Panels:
+def _arithmetic(
+    kind: str,
+    trace: Trace,
+    weights: Sequence[InferenceTensor],
+    quantizer: Quantizer | None,
+    amax: Symbol | None,
+) -> Arithmetic:
+    if quantizer is None or kind == "vector":
+        return FloatArithmetic(_panels(trace, weights))
+    if kind == "int8":
+        return IntegerArithmetic(PackedPanels(trace, weights), quantizer, amax)
+    is_fp8 = weights[0].dtype.itemsize == 1
+    panels = DensePanels(trace, weights) if is_fp8 else PairPanels(trace, weights)
+    return PairArithmetic(panels, quantizer, amax)
+
+
+def _panels(trace: Trace, weights: Sequence[InferenceTensor]) -> FloatPanels:
     is_packed = not is_dense(weights[0]) and as_grouped(weights[0]) is not None
     return PackedPanels(trace, weights) if is_packed else DensePanels(trace, weights)
 

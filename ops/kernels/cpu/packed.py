@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
-from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Quad, Strip, as_panels, rows_of
+from sharktank_like.ops.kernels.cpu.panels import QUAD, FloatPanels, Quad, Strip, as_panels, rows_of
 from sharktank_like.ops.kernels.cpu.processors import reading_of
 from sharktank_like.ops.kernels.shared.channels import (
     PANEL,
@@ -57,7 +57,7 @@ def as_grouped(weight: InferenceTensor) -> GroupedLayout | None:
     return layout if fits else None
 
 
-class PackedPanels(Panels):
+class PackedPanels(FloatPanels):
     def __init__(self, trace: Trace, weights: Sequence[InferenceTensor]) -> None:
         first, layout = weights[0], as_grouped(weights[0])
         assert isinstance(first, PlanarQuantizedTensor) and layout is not None

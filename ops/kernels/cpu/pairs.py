@@ -10,16 +10,17 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from sharktank_like.ops.emit.mlir import Size, Value
-from sharktank_like.ops.emit.tracing import Symbol
+from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.arithmetic import Arithmetic, Fields, InputOrder, Sums
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row
-from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Quad, Strip, is_dense
-from sharktank_like.ops.kernels.cpu.processors import register_tile
+from sharktank_like.ops.kernels.cpu.panels import QUAD, Panels, Strip, as_panels, is_dense, rows_of
+from sharktank_like.ops.kernels.cpu.processors import reading_of, register_tile
 from sharktank_like.ops.kernels.cpu.rounding import scale_of_row
 from sharktank_like.ops.kernels.cpu.x86 import instruction
-from sharktank_like.ops.kernels.shared.channels import PANEL
+from sharktank_like.ops.kernels.shared.channels import PANEL, Channels, pad_columns, round_up
 from sharktank_like.ops.kernels.shared.elements import SHRINKAGE, nearest_code
 from sharktank_like.ops.registry import Target
+from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor
 
@@ -38,14 +39,38 @@ def has_pair_product(target: Target, weight: InferenceTensor, quantizer: Quantiz
     return is_dense(weight) and weight.dtype.itemsize == size and has_pair_instruction(target)
 
 
+class PairPanels(Panels):
+    """16-bit weights as the instruction takes them: two neighbouring columns in a word."""
+
+    COLUMNS_PER_ROW = 2 * QUAD
+
+    def __init__(self, trace: Trace, weights: Sequence[InferenceTensor]) -> None:
+        self.channels = Channels.of(weights)
+        self.depth = round_up(weights[0].shape[-1], self.COLUMNS_PER_ROW)
+        self._streams = reading_of(trace.target).streams
+        self.codes = trace.parameter("pairs", self._pack, *weights)
+
+    def pair(self, strip: Strip, row: Value, number: int) -> Value:
+        return strip.reading(self.codes, row, number).load_raw(0, strip.lanes)
+
+    def _pack(self, *weights: InferenceTensor) -> Plane:
+        def words(weight: InferenceTensor) -> torch.Tensor:
+            values = next(iter(weight.planes.values())).load().bfloat16()
+            return pad_columns(values, self.depth).contiguous().view(torch.int32)
+
+        sizes = self.depth // 2, torch.int32, self.COLUMNS_PER_ROW // 2, self._streams
+        return as_panels(self.channels, weights, words, *sizes)
+
+
 class PairArithmetic(Arithmetic):
     """A field holds two neighbouring columns, the first in its low half."""
-
-    columns_per_step, fields_per_step = QUAD, QUAD // 2
 
     def __init__(self, panels: Panels, quantizer: Quantizer, amax: Symbol | None) -> None:
         self.panels, self._quantizer, self._amax = panels, quantizer, amax
         _, self.most_rows = register_tile(panels.codes.trace.target)
+        self.columns_per_step = panels.depth // rows_of(panels.codes)
+        self.fields_per_step = self.columns_per_step // 2
+        self.decodes = not isinstance(panels, PairPanels)
 
     def take_input(self, order: InputOrder) -> None:
         """As pairs of codes, and each row's scale."""
@@ -61,11 +86,12 @@ class PairArithmetic(Arithmetic):
                 code.write(self._pairs).store_raw((order.origin(code, row, k) + k) // 2, pairs)
 
     def steps(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Fields]]:
-        for k, quad in self.panels.quads(strip, start, stop):
-            if self.panels.codes.dtype.itemsize == 1:
-                yield k, functools.partial(_pair_of_fp8, strip, self.panels.codes, k // QUAD)
+        panels, unit = self.panels, self.columns_per_step
+        for row in strip.code.range(start // unit, stop // unit):
+            if isinstance(panels, PairPanels):
+                yield row * unit, functools.partial(panels.pair, strip, row)
             else:
-                yield k, functools.partial(_pair_of_floats, quad)
+                yield row * unit, functools.partial(_pair_of_fp8, strip, panels.codes, row)
 
     def add(self, code: CpuDispatch, k: Value, fields: Fields, sums: Sums) -> None:
         for number in range(self.fields_per_step):
@@ -77,11 +103,6 @@ class PairArithmetic(Arithmetic):
 
     def result(self, code: CpuDispatch, row: Size, total: Value) -> Value:
         return total * code.read(self._scales).load(row)
-
-
-def _pair_of_floats(quad: Quad, number: int) -> Value:
-    first, second = (quad(2 * number + n).view("i32") for n in (0, 1))
-    return (first >> 16) | (second & -(1 << 16))
 
 
 def _pair_of_fp8(strip: Strip, stored: Symbol, row: Value, number: int) -> Value:

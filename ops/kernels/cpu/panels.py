@@ -84,7 +84,7 @@ Quad = Callable[[int], Value]
 """Gives the weights of one of four neighbouring columns."""
 
 
-class Panels(ABC):
+class Panels:
     channels: Channels
     codes: Symbol
     depth: int
@@ -98,6 +98,10 @@ class Panels(ABC):
     def panel_bytes(self) -> int:
         codes = self.codes
         return streams_of(codes) * rows_of(codes) * codes.width * codes.dtype.itemsize
+
+
+class FloatPanels(Panels, ABC):
+    """Those that can be read as f32."""
 
     @abstractmethod
     def quads(self, strip: Strip, start: Size, stop: Size) -> Iterator[tuple[Value, Quad]]:
@@ -119,7 +123,7 @@ def is_dense(weight: InferenceTensor) -> bool:
     return is_scaled_per_channel(weight) and weight.dtype.is_floating_point
 
 
-class DensePanels(Panels):
+class DensePanels(FloatPanels):
     """Floats, or fp8 with a scale per channel. Anything else is decoded to f32."""
 
     def __init__(self, trace: Trace, weights: Sequence[InferenceTensor]) -> None:
