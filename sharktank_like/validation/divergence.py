@@ -30,7 +30,7 @@ def divergences(reference: Array, logits: Array) -> Array:
 
 
 def limit_for(reference: Array, noise: Array) -> float:
-    """For the mean over `reference`'s rows. `noise` has the divergences of all rows of all calls.
+    """For the mean over `reference`'s rows. `noise` has the divergences of those and others.
 
     A few rows may all be noisy ones, so they are held to as many of the noisiest.
     """

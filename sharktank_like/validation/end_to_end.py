@@ -43,9 +43,15 @@ class EndToEnd:
         return tuple(RecordedCall.of(o.call, live_rows(o.call, x.numpy())) for o, x in pairs)
 
     def _limits(self, unrounded: Sequence[torch.Tensor]) -> dict[str, float]:
+        """The further rows of a larger batch are random tokens, whose noise excuses no other."""
         exact = self._by_entry(unrounded)
-        noise = np.concatenate([divergences(exact[e], rows) for e, rows in self._expected.items()])
-        return {entry: limit_for(rows, noise) for entry, rows in self._expected.items()}
+        noise = {entry: divergences(exact[entry], rows) for entry, rows in self._expected.items()}
+        sizes = {outcome.call.entry: len(outcome.call.tokens) for outcome in self._outcomes}
+        limits = {}
+        for entry, rows in self._expected.items():
+            no_larger = [noise[other] for other in noise if sizes[other] <= sizes[entry]]
+            limits[entry] = limit_for(rows, np.concatenate(no_larger))
+        return limits
 
     def _by_entry(self, logits: Sequence[torch.Tensor]) -> dict[str, Array]:
         rows = defaultdict(list)
