@@ -6,6 +6,7 @@ import re
 import pytest
 
 from benchmarks.gpu_speed.prepare import LLAMA_3_8B
+from benchmarks.largest_models import DEEPSEEK_V3
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.export.compiler import compile_bundle, run_compiler
 from sharktank_like.export.machine_code import read_machine_code
@@ -19,6 +20,9 @@ MODELS = {
     | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64},
     "Mixtral": LLAMA_3_8B
     | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2},
+    "Qwen3.5": {"model_type": "qwen3_5_text", "vocab_size": 1024, "hidden_size": 256},
+    "DeepSeek": DEEPSEEK_V3
+    | {"vocab_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 16},
 }
 PRODUCTS = {
     "8B": ("6144x4096", "4096x4096", "28672x4096", "4096x14336"),
@@ -127,6 +131,25 @@ def test_experts_get_fp8_matrix_instructions(target, export):
 def test_large_heads_fit_the_smallest_shared_memory(head_dim, dtype, target, export):
     bundle, _ = export("8B", f"--target={target}", f"--activation-dtype={dtype}", head_dim=head_dim)
     assert len(named(compiled_without_spills(bundle), "attention")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_the_delta_rule_takes_a_prompt_in_chunks_on_matrix_instructions(target, export):
+    bundle, _ = export("Qwen3.5", f"--target={target}", "--activation-dtype=bf16")
+    kernels = compiled_without_spills(bundle)
+    assert sorted(map(bool, instructions_of(kernels, "delta_rule"))) == [False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_latent_attention_and_fp8_blocks_get_matrix_instructions(target, export):
+    bundle, _ = export("DeepSeek", "--scheme=fp8-block", f"--target={target}", "--max-seq-len=1024")
+    kernels = compiled_without_spills(bundle)
+    assert all(instructions_of(kernels, "attention"))
+    products = instructions_of(kernels, r"linear_\w*fp8\w*_Lx")
+    assert products
+    assert all(re.search(INSTRUCTIONS[target], found) for found in products)
 
 
 def test_scratch_memory_does_not_grow_with_the_context(export):

@@ -387,6 +387,20 @@ def test_kernels_match_their_definitions(kind, backend, count):
     check()
 
 
+class Forgetful(Recurrent):
+    """All keys are nearly one, and some heads forget nothing while others forget all at once."""
+
+    def inputs(self):
+        leaves, arguments, shape = super().inputs()
+        arguments["x"] = 1 + arguments["x"] / 100
+        leaves |= {"rates": -torch.tensor([1e-6, 1e-2, 1, 3e3]), "b": leaves["b"].abs()}
+        return leaves, arguments, shape
+
+
+def test_chunks_of_the_delta_rule_stay_exact_where_tokens_depend_most_on_each_other():
+    compare(Forgetful(((0, 0), (5, 9)), 50, (2, 20), 2, 18, 3, torch.bfloat16), "triton")
+
+
 def test_the_cases_call_every_op(monkeypatch):
     called, call = set(), Op.__call__
     monkeypatch.setattr(Op, "__call__", lambda op, *a: called.add(op.name) or call(op, *a))

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
+
 from sharktank_like import ops
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.shared.recurrent import taps_by_age
 from sharktank_like.ops.kernels.triton.chips import Tiles
-from sharktank_like.ops.kernels.triton.launch import count_tiles, launch, lengths, strided
+from sharktank_like.ops.kernels.triton.launch import chip_of, count_tiles, launch, lengths, strided
 from sharktank_like.ops.kernels.triton.programs import recurrent
 from sharktank_like.ops.kernels.triton.tiles import power_of_two
 from sharktank_like.ops.paging import Batch, LayerState
@@ -14,6 +16,7 @@ from sharktank_like.ops.recurrent import LENGTH_EPSILON
 from sharktank_like.types.tensors import InferenceTensor
 
 _MEMORY_ELEMENTS = 2048  # of a program, which holds them in registers
+_CHUNK = _LEAST_TILE = 16
 
 
 @ops.causal_conv.kernel("triton")
@@ -42,6 +45,10 @@ def delta_rule(
     shape, depth = state.geometry, power_of_two(state.geometry.head_dim)
     y = trace.new((*x.shape[:-1], shape.head_count * shape.value_dim), x.dtype)
     tiles = Tiles(1, min(power_of_two(shape.value_dim), _MEMORY_ELEMENTS // depth), depth, warps=2)
+    # A memory may not fit f16, and a chunk does not fit RDNA's registers.
+    is_rdna = chip_of(trace).driver == "hip" and chip_of(trace).lanes == 32
+    if x.shape[1] != 1 and x.dtype == torch.bfloat16 and not is_rdna:
+        tiles = Tiles(_CHUNK, max(tiles.n, _LEAST_TILE), max(depth, _LEAST_TILE), warps=8)
     arguments = _common(x, y, state, batch) | strided("alpha", alpha) | strided("beta", beta)
     arguments |= {
         "rates": trace.f32_parameter(rates),
