@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, and Kimi K2: latent attention, and experts that are chosen by groups."""
+"""DeepSeek-V2 and V3, and Kimi K2 and K2.5: latent attention, and experts chosen by groups."""
 
 import math
 from dataclasses import replace
@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from sharktank_like.models.decoder import Decoder
-from sharktank_like.models.families import blocks, experts, gguf_metadata, llama, rope
-from sharktank_like.models.families.family import Family, Gguf
+from sharktank_like.models.families import blocks, experts, gguf_metadata, llama, multimodal, rope
+from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Module, Place, Rows, Translation, forms_of
 from sharktank_like.models.latent import Latent
@@ -66,6 +66,19 @@ def translate_v3(config: Settings) -> Translation:
     config = config.with_defaults(**_V3_DEFAULTS).with_usual_sizes(**_V3_SIZES)
     is_paired = config.flag("rope_interleave", False)
     return _translation(config, experts.read_biased_routed(config), is_paired)
+
+
+def translate_multimodal(config: Settings) -> Translation:
+    if "text_config" not in config:
+        config.refuse("text_config", "it should describe the language model")
+    kinds = dict.fromkeys(("deepseek_v3", "kimi_k2"), translate_v3)
+    text = config.section("text_config").choice("model_type", kinds, "deepseek_v3")
+    return multimodal.language_model(config, text, tied=True, also=(_as_saved,))
+
+
+def _as_saved(name: str) -> str:
+    """transformers saves Kimi K2.5's layers under the name that its vision tower has for them."""
+    return "language_model." + name.replace(".layers.", ".blocks.")
 
 
 def _translation(config: Settings, moe: MoE, is_paired: bool) -> Translation:
@@ -137,9 +150,12 @@ def _expansions(attention: Attention, name: str) -> dict[str, Place]:
     def parts(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return weight.unflatten(0, (attention.head_count, sum(sizes))).split(sizes, 1)
 
+    def joined(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return torch.cat([keys.mT, values], 1).flatten(0, 1)
+
     return {
-        "blk.{}.attn_k_b": Module(name, convert=lambda weight: parts(weight)[0].mT),
-        "blk.{}.attn_v_b": Module(name, convert=lambda weight: parts(weight)[1]),
+        "blk.{}.attn_k_b": Module(name, convert=lambda w: parts(w)[0].mT, restore=joined),
+        "blk.{}.attn_v_b": Module(name, convert=lambda w: parts(w)[1], restore=joined),
     }
 
 
@@ -180,8 +196,11 @@ def gguf_names(decoder: Decoder) -> dict[str, Place]:
     return names | {"blk.{}.attn_v_norm": "blk.{}.attn_kv_a_norm"}
 
 
+_GGUF = Gguf("deepseek2", read_gguf, names=gguf_names)
+_V3 = Family(translate_v3, writer=Writer("DeepseekV3ForCausalLM"))
 FAMILIES = {
-    "deepseek_v2": Family(translate_v2, Gguf("deepseek2", read_gguf, names=gguf_names)),
-    "deepseek_v3": Family(translate_v3),
-    "kimi_k2": Family(translate_v3),
+    "deepseek_v2": Family(translate_v2, _GGUF, Writer("DeepseekV2ForCausalLM")),
+    "deepseek_v3": _V3,
+    "kimi_k2": _V3,
+    "kimi_k25": Family(translate_multimodal),
 }

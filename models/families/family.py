@@ -26,10 +26,11 @@ class Gguf:
 @dataclass(frozen=True)
 class Writer:
     model_class: str
-    describe: Callable[[Decoder, set[str]], Options | None]
+    describe: Callable[[Decoder, set[str]], Options | None] | None = None
     """The config of a decoder with these biased nodes, but for the sizes that every config has.
 
     It need not check that the family fits: a config that translates otherwise is not written.
+    Without it, only a dataset that has its source's config is written as this family.
     """
 
 

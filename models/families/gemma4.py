@@ -6,7 +6,7 @@ import torch
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import blocks, gemma, gguf_metadata, llama, multimodal, rope
-from sharktank_like.models.families.family import Family, Gguf
+from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.settings import Options, Settings
 from sharktank_like.models.families.translation import (
     SHARES_KEYS,
@@ -204,7 +204,10 @@ def _router_norm(name: str) -> dict[str, Place]:
     def divided(scale: torch.Tensor) -> torch.Tensor:
         return scale.float() * scale.shape[-1] ** -0.5
 
-    return {"blk.{}.ffn_norm_inp": Module(name, bare=True, convert=divided)}
+    def restored(scale: torch.Tensor) -> torch.Tensor:
+        return scale * scale.shape[-1] ** 0.5
+
+    return {"blk.{}.ffn_norm_inp": Module(name, bare=True, convert=divided, restore=restored)}
 
 
 def _slices(decoder: Decoder, table: str, projection: str) -> dict[str, Place]:
@@ -281,4 +284,7 @@ _GGUF_NAMES: dict[str, Place] = {
     **{f"{node}_shexp": node for node in llama.FEED_FORWARD_NAMES},
 }
 _GGUF = Gguf("gemma4", read_gguf, names=gguf_names, unweighted=(_UNWEIGHTED,))
-FAMILIES = {"gemma4_text": Family(translate, _GGUF), "gemma4": Family(translate_multimodal)}
+FAMILIES = {
+    "gemma4_text": Family(translate, _GGUF, Writer("Gemma4ForCausalLM")),
+    "gemma4": Family(translate_multimodal),
+}

@@ -4,7 +4,7 @@ import torch
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import blocks, gguf_metadata, llama, rope
-from sharktank_like.models.families.family import Family, Gguf
+from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Module, Place, Rows, Translation
 from sharktank_like.models.feed_forward import Clamp, FeedForward, MoE
@@ -62,15 +62,19 @@ def _read_moe(config: Settings) -> MoE:
 
 
 def _expert_names(width: int) -> dict[str, Place]:
-    """The channels of the gate and of up take turns."""
+    """In a stack, the channels of the gate and of up take turns. llm-compressor splits stacks."""
     gate, up = (Rows(torch.arange(first, 2 * width, 2), 2 * width) for first in (0, 1))
-    both, down = f"{_MLP}.experts.gate_up_proj", f"{_MLP}.experts.down_proj"
-    return {
-        "blk.{}.ffn_gate_inp": f"{_MLP}.router",
-        "blk.{}.ffn_gate_exps": Module(both, gate, transposed=True, bare=True),
-        "blk.{}.ffn_up_exps": Module(both, up, transposed=True, bare=True),
-        "blk.{}.ffn_down_exps": Module(down, transposed=True, bare=True),
-    }
+    names: dict[str, Place] = {"blk.{}.ffn_gate_inp": f"{_MLP}.router"}
+    for part, stack, rows in (
+        ("gate", "gate_up", gate),
+        ("up", "gate_up", up),
+        ("down", "down", None),
+    ):
+        names[f"blk.{{}}.ffn_{part}_exps"] = (
+            Module(f"{_MLP}.experts.{stack}_proj", rows, transposed=True, bare=True),
+            Module(f"{_MLP}.experts.{{expert}}.{part}_proj"),
+        )
+    return names
 
 
 def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
@@ -87,4 +91,4 @@ def read_gguf(config: Settings, tensors: set[str]) -> Decoder:
 
 
 _GGUF = Gguf("gpt-oss", read_gguf, names=lambda _: gguf_metadata.SECOND_NORM)
-FAMILIES = {"gpt_oss": Family(translate, _GGUF)}
+FAMILIES = {"gpt_oss": Family(translate, _GGUF, Writer("GptOssForCausalLM"))}

@@ -11,6 +11,7 @@ _OTHER_PARTS = (
     "audio_tower",
     "visual",
     "multi_modal_projector",
+    "mm_projector",
     "embed_vision",
     "embed_audio",
 )
@@ -22,14 +23,21 @@ _SKIPPED = {
 
 
 def language_model(
-    config: Settings, translate: Callable[[Settings], Translation], *, tied: bool
+    config: Settings,
+    translate: Callable[[Settings], Translation],
+    *,
+    tied: bool,
+    also: tuple[Callable[[str], str], ...] = (),
 ) -> Translation:
-    """`translate` reads the `text_config`. The head is `tied` if neither config says."""
+    """`translate` reads the `text_config`. The head is `tied` if neither config says.
+
+    `also` gives further places of a module, from its name in the language model.
+    """
     text_config = config.section("text_config")
     text_config.expect(is_causal=True)
     tied = config.flag("tie_word_embeddings", text_config.flag("tie_word_embeddings", tied))
     text = translate(text_config)
-    return replace(_moved(text, (_inside, _outside), _SKIPPED), tied=tied)
+    return replace(_moved(text, (_inside, _outside, *also), _SKIPPED), tied=tied)
 
 
 def text_model(config: Settings, translate: Callable[[Settings], Translation]) -> Translation:

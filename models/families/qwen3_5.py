@@ -6,7 +6,7 @@ import torch
 
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.families import experts, multimodal, qwen2_moe, qwen3_next
-from sharktank_like.models.families.family import Family, Gguf
+from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.qwen3_next import LINEAR
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import Module, Place, Rows, Translation
@@ -75,8 +75,13 @@ _whole, _text = partial(multimodal.language_model, tied=False), multimodal.text_
 FAMILIES = {
     "qwen3_5": _family(partial(_whole, translate=translate)),
     "qwen3_5_text": _family(
-        partial(_text, translate=translate), _gguf("qwen35"), forces_tokenizer=False
+        partial(_text, translate=translate),
+        _gguf("qwen35"),
+        Writer("Qwen3_5ForCausalLM"),
+        forces_tokenizer=False,
     ),
     "qwen3_5_moe": _family(partial(_whole, translate=translate_moe)),
-    "qwen3_5_moe_text": _family(partial(_text, translate=translate_moe), _gguf("qwen35moe")),
+    "qwen3_5_moe_text": _family(
+        partial(_text, translate=translate_moe), _gguf("qwen35moe"), Writer("Qwen3_5MoeForCausalLM")
+    ),
 }

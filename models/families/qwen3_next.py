@@ -7,7 +7,7 @@ import torch
 from sharktank_like.models.decoder import Decoder
 from sharktank_like.models.delta import DeltaRule
 from sharktank_like.models.families import blocks, experts, gguf_metadata, llama, qwen2_moe, rope
-from sharktank_like.models.families.family import Family, Gguf
+from sharktank_like.models.families.family import Family, Gguf, Writer
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.models.families.translation import (
     PREDICTS_AHEAD,
@@ -81,8 +81,18 @@ def translation(config: Settings, decoder: Decoder, own: dict[str, Place]) -> Tr
     names = {
         **offset_norms(llama.NAMES | llama.QK_NORM_NAMES),
         **gated_queries(llama.NAMES["blk.{}.attn_q"], heads, dim),
-        "blk.{}.ssm_conv1d": Module(f"{LINEAR}.conv1d", channels, convert=lambda w: w.flatten(1)),
-        "blk.{}.ssm_a": Module(f"{LINEAR}.A_log", bare=True, convert=lambda w: -w.float().exp()),
+        "blk.{}.ssm_conv1d": Module(
+            f"{LINEAR}.conv1d",
+            channels,
+            convert=lambda w: w.flatten(1),
+            restore=lambda w: w[:, None],
+        ),
+        "blk.{}.ssm_a": Module(
+            f"{LINEAR}.A_log",
+            bare=True,
+            convert=lambda w: -w.float().exp(),
+            restore=lambda w: (-w).log(),
+        ),
         "blk.{}.ssm_dt": Module(f"{LINEAR}.dt_bias", bare=True),
         "blk.{}.ssm_norm": f"{LINEAR}.norm",
         "blk.{}.ssm_out": f"{LINEAR}.out_proj",
@@ -169,5 +179,5 @@ def gguf_names(decoder: Decoder) -> dict[str, Place]:
     return names
 
 
-_GGUF = Gguf("qwen3next", read_gguf, names=gguf_names)
-FAMILIES = {"qwen3_next": Family(translate, _GGUF, tokenizer_class="Qwen2Tokenizer")}
+_GGUF, _WRITER = Gguf("qwen3next", read_gguf, names=gguf_names), Writer("Qwen3NextForCausalLM")
+FAMILIES = {"qwen3_next": Family(translate, _GGUF, _WRITER, tokenizer_class="Qwen2Tokenizer")}

@@ -57,6 +57,8 @@ class Module:
     """As `rows`, for a weight whose inputs are in another order."""
     convert: Callable[[torch.Tensor], torch.Tensor] | None = None
     """Any other change, made last, to the decoded weight. It must also work on 'meta'."""
+    restore: Callable[..., torch.Tensor] | None = None
+    """Undoes `convert` for writing, given the weights of all the nodes that lie in the module."""
 
 
 Place = str | Module | tuple[Module, ...]

@@ -149,7 +149,7 @@ class _Importer:
     def _stacked(self, parts: Sequence[Leaf], name: str) -> Leaf:
         if name.endswith((".weight", ".bias")):
             return stack([part for part in parts if isinstance(part, InferenceTensor)], name)
-        if all(_hold_the_same(parts[0], part) for part in parts):
+        if all(hold_the_same(parts[0], part) for part in parts):
             return parts[0]
         static = [
             part for part in parts if isinstance(part, StaticScaledQuantizer | NVFP4Quantizer)
@@ -232,13 +232,13 @@ def _tie(leaves: dict[str, Leaf]) -> None:
     if _HEAD not in leaves:
         return
     head, embedding = leaves[_HEAD], leaves.setdefault(_EMBEDDING, leaves[_HEAD])
-    if head is embedding or _hold_the_same(head, embedding):
+    if head is embedding or hold_the_same(head, embedding):
         del leaves[_HEAD]
     else:
         notice("the config ties the head to the embedding, but the stored head differs; using it")
 
 
-def _hold_the_same(a: Leaf, b: Leaf) -> bool:
+def hold_the_same(a: Leaf, b: Leaf) -> bool:
     pairs = zip(a.planes.values(), b.planes.values(), strict=False)
     is_alike = (a.to_record(), a.plane_types) == (b.to_record(), b.plane_types)
     return is_alike and all(p.load().equal(q.load()) for p, q in pairs)

@@ -2,8 +2,11 @@ import json
 from dataclasses import replace
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationConfig
 
 import sharktank_like as stl
 from sharktank_like.checkpoints.hf import safetensors_files
@@ -154,6 +157,109 @@ def test_transformers_runs_each_newer_family(name, tmp_path):
     assert written_config(tmp_path / "stated")["model_type"] == NEWER_FAMILIES[name]
 
 
+WRITTEN_FROM_THEIR_SOURCE = {
+    "deepseek_v2": "deepseek_v2",
+    "deepseek_v3": "deepseek_v3",
+    "deepseek_v3, rotary in halves, unnormalized": "deepseek_v3",
+    "kimi_k25": "deepseek_v3",
+    "gemma4_text": "gemma4_text",
+    "gemma4": "gemma4_text",
+    "qwen3_next": "qwen3_next",
+    "qwen3_next, biases, a dense layer": "qwen3_next",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+
+
+@pytest.mark.parametrize(
+    "name", slow_but(["kimi_k25", "gemma4", "qwen3_next"], WRITTEN_FROM_THEIR_SOURCE)
+)
+def test_transformers_runs_the_families_that_need_their_sources_config(name, tmp_path):
+    dataset = stl.quantize(families.write(name, tmp_path / "hf"), "fp8-weight")
+    check_written(dataset, tmp_path / "out")
+    assert written_config(tmp_path / "out")["model_type"] == WRITTEN_FROM_THEIR_SOURCE[name]
+    with pytest.raises(stl.InputError, match="with the config of a Hugging Face source"):
+        write_compressed_tensors(without_source_config(dataset), tmp_path / "stated")
+
+
+def decompressed(folder):
+    """The folder's tensors, with each weight decoded by compressed-tensors."""
+    config = QuantizationConfig.model_validate(written_config(folder)["quantization_config"])
+    (group,) = config.config_groups.values()
+    state = safetensors.torch.load_file(folder / "model.safetensors")
+    for module in [
+        key.removesuffix("weight_scale") for key in state if key[-12:] == "weight_scale"
+    ]:
+        keys = [key for key in state if key.startswith(module + "weight")]
+        own = {key.removeprefix(module): state.pop(key) for key in keys}
+        compressor = BaseCompressor.get_value_from_registry(group.format)
+        state[module + "weight"] = compressor.decompress(own, group)["weight"].float()
+    return state
+
+
+def with_stacks(state, is_gpt_oss):
+    """transformers loads these families' experts only as stacks."""
+    for first in [key for key in state if ".experts.0.down_proj." in key]:
+        experts, key = first.split(".0.down_proj.")
+        gate, up, down = (
+            torch.stack([state.pop(f"{experts}.{n}.{part}_proj.{key}") for n in range(5)])
+            for part in ("gate", "up", "down")
+        )
+        both = torch.stack([gate, up], 2).flatten(1, 2) if is_gpt_oss else torch.cat([gate, up], 1)
+        for name, stack in (("gate_up_proj", both), ("down_proj", down)):
+            stack = stack.mT if is_gpt_oss and key == "weight" else stack
+            state[f"{experts}.{name}" + "_bias" * (key == "bias")] = stack.contiguous()
+    return state
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    "name",
+    slow_but(
+        ["gpt_oss", "deepseek_v3"],
+        ["gpt_oss", "deepseek_v3", "gemma4_text, experts, keys as values", "qwen3_5_moe_text"],
+    ),
+)
+def test_mixtures_in_4_bit_floats_decode_to_our_model(name, scheme, tmp_path):
+    sizes = {"hidden_size": 96, "intermediate_size": 64, "moe_intermediate_size": 32}
+    if name == "deepseek_v3":
+        sizes |= {"q_lora_rank": 32, "v_head_dim": 16}
+    elif name == "qwen3_5_moe_text":
+        sizes |= {"shared_expert_intermediate_size": 32, "linear_value_head_dim": 16}
+    dataset = stl.quantize(families.write(name, tmp_path / "hf", **sizes), scheme)
+    write_compressed_tensors(dataset, out := tmp_path / "out")
+    expected = stl.LLM(dataset).logits(TOKENS)
+    assert error(stl.LLM(out).logits(TOKENS), expected) < 1e-5
+    state = decompressed(out)
+    plain = edited_copy(out, tmp_path / "plain", {"quantization_config": None})
+    state = with_stacks(state, name == "gpt_oss") if name[0] == "g" else state
+    safetensors.torch.save_file(state, plain / "model.safetensors")
+    # It decodes to bf16, which holds MXFP4 exactly and NVFP4 to 2⁻⁹.
+    errors = (reference_logits(plain, TOKENS) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < (1e-4 if scheme == "mxfp4" else 0.02)
+
+
+@pytest.mark.parametrize("name", ["phi3", "bloom"])
+def test_a_fused_module_gets_a_copy_of_a_shared_scale_for_each_row(name, tmp_path, caplog):
+    dataset = stl.quantize(families.write(name, tmp_path / "hf"), "fp8-tensor")
+    check_written(dataset, tmp_path / "out")
+    assert "each has a copy of its own" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [
+        ("phi3", {"attn_k": "int8"}),
+        ("phi3", {"ffn_up": "fp8-weight"}),
+        ("gemma4_text, experts, keys as values", {"attn_v": "fp8-tensor"}),
+    ],
+)
+def test_the_nodes_of_one_module_must_be_quantized_alike(name, override, tmp_path):
+    dataset = stl.quantize(families.write(name, tmp_path / "hf"), "fp8", override=override)
+    with pytest.raises(stl.InputError, match="are one module"):
+        write_compressed_tensors(dataset, tmp_path / "out")
+
+
 def test_a_head_that_transformers_renames_may_be_quantized(tmp_path):
     source = families.write("gpt_neox", tmp_path / "hf")
     check_written(stl.quantize(source, "fp8-weight", quantize_head=True), tmp_path / "out")
@@ -227,12 +333,6 @@ def test_what_the_format_cannot_hold_is_named(small, name, leaf, message, tmp_pa
     [
         ("gpt2", "fp8", "cannot hold this architecture"),
         ("bloom, slow but exact", "fp8", "cannot hold this architecture"),
-        ("gemma4", "fp8", "cannot hold this architecture"),
-        ("gpt_oss", "fp8", "cannot hold this architecture"),
-        ("deepseek_v3", "fp8", "cannot hold this architecture"),
-        ("qwen3_next", "fp8", "cannot hold this architecture"),
-        ("phi3", "fp8-tensor", "are one module"),
-        ("bloom", "fp8-tensor", "Q, K and V are one module"),
         ("mistral", "none", "no weight of this model is quantized"),
     ],
 )

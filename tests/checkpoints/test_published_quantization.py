@@ -53,6 +53,20 @@ def fp8(block, key, **more):
     return quantize
 
 
+def stacks(block):
+    """As in transformers' `FP8Experts`. With no blocks, gate and up have one scale each."""
+
+    def quantize(weight):
+        count, outputs, inputs = weight.shape
+        whole = (outputs // 2 if inputs == SIZES["hidden_size"] else outputs, inputs)
+        stored, decoded = zip(*map(fp8(block or whole, "scales"), weight), strict=True)
+        codes, scales = (torch.stack([s[key] for s in stored]) for key in (".weight", "scales"))
+        inputs = {} if block else {"_activation_scale": torch.linspace(0.01, 0.05, count)}
+        return {"": codes, "_scale_inv": scales, **inputs}, torch.stack(decoded)
+
+    return quantize
+
+
 def int4(weight):
     scales, spread = (s / 32 for s in in_blocks(weight, (1, 32)))
     codes = (weight / spread).round().clamp(-8, 7).to(torch.int8)
@@ -85,11 +99,15 @@ def compressed(layout, ignore, **group):
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
 _IN_BLOCKS = BLOCK_FP8, PROJECTIONS, fp8((BLOCK, BLOCK), ".weight_scale_inv")
+_STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+_STACKED = "deepseek_v3", EXPERTS | {"moe_intermediate_size": 40, "stacked": True}
 CASES = {  # the model, its changes, the quantization_config, which weights, and how
     "DeepSeek": ("deepseek_v3", EXPERTS | {"q_lora_rank": 48}, *_IN_BLOCKS),
     "Qwen3-Next": ("qwen3_next", EXPERTS, *_IN_BLOCKS),
     "Qwen3.5": ("qwen3_5", SIZES, *_IN_BLOCKS),
     "Qwen3.5 with experts": ("qwen3_5_moe", EXPERTS | {"stacked": False}, *_IN_BLOCKS),
+    "Stacks": (*_STACKED, BLOCK_FP8, r"experts.*_proj$", stacks((BLOCK, BLOCK))),
+    "Stacks with one scale": (*_STACKED, _STATIC_FP8, r"experts.*_proj$", stacks(None)),
     "GLM in blocks": ("glm4_moe", EXPERTS, *_IN_BLOCKS),
     "GLM": (
         "glm4_moe",
@@ -106,7 +124,7 @@ CASES = {  # the model, its changes, the quantization_config, which weights, and
     "Mistral": (
         "mistral3",
         SIZES,
-        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        _STATIC_FP8,
         "language_model.*" + PROJECTIONS,
         fp8(None, ".weight_scale_inv", activation_scale=0.05),
     ),
@@ -118,6 +136,13 @@ CASES = {  # the model, its changes, the quantization_config, which weights, and
             ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"],
             weights=_INT4,
         ),
+        r"\.experts\.",
+        int4,
+    ),
+    "Kimi K2.5": (
+        "kimi_k25",
+        EXPERTS,
+        compressed("pack-quantized", ["re:.*self_attn.*", "re:vision_tower.*"], weights=_INT4),
         r"\.experts\.",
         int4,
     ),
@@ -163,6 +188,9 @@ def write(publisher, root):
         ("GLM", "blk.1.ffn_down_exps", "tokens"),
         ("Mistral", "blk.1.attn_k", "static"),
         ("Kimi", "blk.1.ffn_gate_exps", None),
+        ("Kimi K2.5", "blk.1.ffn_gate_exps", None),
+        ("Stacks", "blk.1.ffn_up_exps", "blocks"),
+        ("Stacks with one scale", "blk.1.ffn_up_exps", "static"),
         ("Gemma", "blk.1.layer_embd_proj", None),
         ("gpt-oss", "blk.1.ffn_up_exps", None),
     ],

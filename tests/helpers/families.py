@@ -85,11 +85,13 @@ _HYBRID = _LLAMA | {
 _TOWER = {key: _VISION[key] for key in list(_VISION)[:5]} | {"patch_size": 14}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 _QWEN_TOWER |= {"out_hidden_size": 72, "num_position_embeddings": 4, "patch_size": 2}
+_KIMI_TOWER = {key: _VISION[key] for key in list(_VISION)[:4]}
 MULTIMODAL = {
     "llama4": ("llama4_text", _VISION),
     "gemma3": ("gemma3_text", _TOWER),
     "gemma4": ("gemma4_text", None),
     "mistral3": ("ministral3", _TOWER | {"head_dim": 8}),
+    "kimi_k25": ("deepseek_v3", _KIMI_TOWER),
     "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
 }
@@ -286,6 +288,7 @@ VARIANTS = {
     "deepseek_v3": _rope("yarn", mscale=1.0, mscale_all_dim=1.0),
     "deepseek_v3, rotary in halves, unnormalized": _rope("yarn", mscale_all_dim=0.5)
     | {"rope_interleave": False, "norm_topk_prob": False, "stacked": True},
+    "kimi_k25": _UNTIED | _rope("yarn", mscale=1.0, mscale_all_dim=1.0),
     "qwen3_next": {},
     "qwen3_next, biases, a dense layer": _BIASED
     | _rope("yarn", partial_rotary_factor=0.5)

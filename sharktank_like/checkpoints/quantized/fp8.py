@@ -14,7 +14,13 @@ from sharktank_like.checkpoints.quantized.modules import FLOATS, Reader, StoredM
 from sharktank_like.models.families.settings import Settings
 from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Shape
-from sharktank_like.types.quantizers import BlockQuantizer, DynamicScaledQuantizer, encode
+from sharktank_like.types.quantizers import (
+    BlockQuantizer,
+    DynamicScaledQuantizer,
+    Quantizer,
+    StaticScaledQuantizer,
+    encode,
+)
 
 _QUARK_TYPES = {"fp8_e4m3": scales.FP8, "fp8_e5m2": torch.float8_e5m2}
 _QUARK_SCOPES: dict[str, Literal["tensor", "token"]] = {
@@ -23,6 +29,7 @@ _QUARK_SCOPES: dict[str, Literal["tensor", "token"]] = {
 }
 _QUARK_BLOCKS = {"per_tensor": scales.PER_TENSOR, "per_channel": scales.PER_ROW}
 _USUAL_BLOCK = (128, 128)
+_STACKS = ("gate_up_proj", "down_proj")
 
 
 def fbgemm(config: Settings) -> Reader:
@@ -33,7 +40,7 @@ def fbgemm(config: Settings) -> Reader:
         if read_weight(module, scales.PER_ROW):
             module.leaves.pop("input_scale_ub", None)  # a buffer that repeats the config's bound
             module.leaves["q_input"] = inputs
-        for key in ("gate_up_proj", "down_proj"):
+        for key in _STACKS:
             if f"{key}_scale" in module or module.holds(key, scales.FP8_TYPES):
                 module.leaves |= {key: _take_experts(module, key), f"{key}.q_input": inputs}
 
@@ -50,6 +57,9 @@ def plain(config: Settings) -> Reader:
         block = _USUAL_BLOCK if is_left_out and _has_usual_blocks(module) else stated
         if read_weight(module, block, "weight_scale_inv" if block else "weight_scale"):
             read_inputs(module, is_static, block)
+        for key in _STACKS:
+            if f"{key}_scale_inv" in module:
+                _read_stack(module, key, is_static, _USUAL_BLOCK if is_left_out else stated)
         scales.read_cache_scales(module)
 
     return read
@@ -128,10 +138,31 @@ def read_inputs(module: StoredModule, is_static: bool, block: Shape | None = Non
     key = "activation_scale" if "activation_scale" in module else "input_scale"
     if is_static:
         module.leaves["q_input"] = scales.take_quantizer(module, key, scales.FP8)
-    elif block:
-        module.leaves["q_input"] = BlockQuantizer(block[1], dtype=scales.FP8)
     else:
-        module.leaves["q_input"] = DynamicScaledQuantizer(dtype=scales.FP8)
+        module.leaves["q_input"] = _dynamic_inputs(block)
+
+
+def _dynamic_inputs(block: Shape | None) -> Quantizer:
+    if block:
+        return BlockQuantizer(block[1], dtype=scales.FP8)
+    return DynamicScaledQuantizer(dtype=scales.FP8)
+
+
+def _read_stack(module: StoredModule, key: str, is_static: bool, block: Shape | None) -> None:
+    """As transformers saves experts: [experts, out, in]. The gate and up never share a scale."""
+    codes = module.take(key, scales.FP8_TYPES, (None, None, None))
+    rows, columns = block or scales.PER_TENSOR
+    if key == "gate_up_proj" and not 0 < rows < codes.shape[1]:
+        rows = codes.shape[1] // 2
+    scale = scales.take_scale(module, f"{key}_scale_inv", codes.shape, (1, rows, columns))
+    module.leaves[key] = scales.scaled_weight(codes, scale, (rows, columns))
+    if not is_static:
+        module.leaves[f"{key}.q_input"] = _dynamic_inputs(block)
+        return
+    own = scales.take_quantizer(module, f"{key}_activation_scale", scales.FP8).scale
+    if own.min() < own.max():
+        module.notices.append("experts have input scales of their own; a stack takes its largest")
+    module.leaves[f"{key}.q_input"] = StaticScaledQuantizer(scale=own.max(), dtype=scales.FP8)
 
 
 def _round_fake_weight(module: StoredModule, dtype: torch.dtype, block: Shape) -> None:

@@ -15,7 +15,7 @@ from sharktank_like.checkpoints.writing.names import stored_modules
 from sharktank_like.models.decoder import Model
 from sharktank_like.models.families.settings import Options
 from sharktank_like.models.families.translation import Translation
-from sharktank_like.models.nodes import notice_idle_quantizers, slots_of
+from sharktank_like.models.nodes import TableNode, notice_idle_quantizers, slots_of
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike, read_json
 from sharktank_like.support.generation_config import GENERATION_FILE
@@ -103,7 +103,8 @@ def _compress_all(
     modules: dict[str, StoredModule], model: Model, translation: Translation
 ) -> Options:
     """Returns the `quantization_config`."""
-    table = translation.modules_of("token_embd")[0].name
+    lookups = (name for name, node in model.decoder.nodes().items() if isinstance(node, TableNode))
+    tables = {translation.modules_of(name)[0].name for name in lookups}
     heads = [form.name for form in translation.modules_of("output")]
     targets = defaultdict[str, list[str]](list)
     skipped = [] if "output.weight" in model.theta else [*heads]
@@ -111,13 +112,13 @@ def _compress_all(
     def compress_one(module: StoredModule) -> None:
         weight = module.leaves.get("weight")
         is_matrix = isinstance(weight, PrimitiveTensor) and len(weight.shape) == 2
-        if module.name == table and not is_matrix:
+        if module.name in tables and not is_matrix:
             module.refuse("is a quantized embedding table")
         # transformers may rename the head as it loads it, and then looks for its new name.
         names = heads if module.name in heads else [module.name]
         if group := compress(module):
             targets[json.dumps(group)] += names
-        elif is_matrix and module.name != table:
+        elif is_matrix and module.name not in tables:
             skipped.extend(names)
 
     visit(modules.values(), compress_one, _HEADING)
@@ -145,12 +146,13 @@ def _compress_cache(
     if not quantizers:
         return None
     model.cache_dtype(None, "float32")  # refuses a cache that is quantized only in part
-    if model.decoder.norm.centred:
+    layers = [block.attention for block in model.decoder.blocks]
+    if model.decoder.norm.centred or any(layer.latent for layer in layers):
         raise InputError(f"{_HEADING}: it has no KV scales for this family; drop --quantize-kv")
     is_per_head = any(quantizer.scale_count > 1 for quantizer in quantizers.values())
-    heads = model.decoder.blocks[0].attention.kv_head_count if is_per_head else None
     for name, quantizer in quantizers.items():
         node = name.removesuffix(".q_cache")
+        heads = layers[int(node.split(".")[1])].kv_head_count if is_per_head else None
         parent = translation.modules_of(node)[0].name.rpartition(".")[0]
         attention = modules.setdefault(parent, StoredModule(parent))
         scheme = compress_cache(attention, f"{node[-1]}_scale", quantizer, heads)
