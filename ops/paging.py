@@ -1,5 +1,6 @@
 """Where tokens stand in their sequences, and where their keys and values are kept."""
 
+import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -57,7 +58,9 @@ class Geometry(ABC):
     def parts(self, pages: torch.Tensor, layer: int) -> list[torch.Tensor]:
         """Views, each [pages, kv heads, the part's size]."""
         own = pages.view(len(pages), self.layer_count, -1)[:, layer]
-        parts = own.split([self.kv_head_count * size for size in self.part_sizes], 1)
+        ends = [0, *itertools.accumulate(self.kv_head_count * size for size in self.part_sizes)]
+        # Not `split`: autograd follows no write through one of several results.
+        parts = [own[:, start:stop] for start, stop in itertools.pairwise(ends)]
         return [part.unflatten(1, (self.kv_head_count, -1)) for part in parts]
 
 

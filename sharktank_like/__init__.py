@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sharktank_like.quantization.module_datasets import to_dataset as to_dataset
     from sharktank_like.quantization.modules import quantize_module as quantize_module
     from sharktank_like.quantization.schemes import quantize as quantize
+    from sharktank_like.quantization.sensitivity import sensitivity as sensitivity
     from sharktank_like.runtime.llm import LLM as LLM
     from sharktank_like.runtime.module import CompiledModule as CompiledModule
     from sharktank_like.support.errors import InputError as InputError
@@ -55,6 +56,7 @@ _HOMES = {
     "perplexity": "building.measuring",
     "quantize": "quantization.schemes",
     "quantize_module": "quantization.modules",
+    "sensitivity": "quantization.sensitivity",
     "to_dataset": "quantization.module_datasets",
     "validate_bundle": "building.validating",
     "validate_layer": "validation.layer",

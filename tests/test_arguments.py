@@ -11,6 +11,7 @@ import torch
 
 import sharktank_like as stl
 from benchmarks.write_gguf import write_gguf
+from sharktank_like.building.quality import QualityOptions
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.models.layers import Attention, FeedForward
@@ -46,7 +47,13 @@ def test_options_of_generate(dataset, name):
 
 
 @pytest.mark.parametrize(
-    "name", [*keywords(QuantizeOptions, ExportOptions), "device", "threads", "compiler_flags"]
+    "name",
+    [
+        *keywords(QuantizeOptions, QualityOptions, ExportOptions),
+        "device",
+        "threads",
+        "compiler_flags",
+    ],
 )
 def test_options_of_build(dataset, name, tmp_path):
     assert_refuses_junk(lambda value: stl.build(dataset, tmp_path / "out", **{name: value}))

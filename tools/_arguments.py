@@ -39,7 +39,7 @@ def integers(text: str) -> tuple[int, ...]:
 def given(args: argparse.Namespace, *records: Any) -> dict[str, Any]:
     """The arguments that are fields of these options records, leaving out those not given."""
     names = (field.name for record in records for field in fields(record))
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -143,6 +143,11 @@ def add_speculation(parser: argparse.ArgumentParser) -> None:
         metavar="ngram|DIR",
         help="decode faster, with drafts from the context or from a smaller bundle",
     )
+
+
+def add_max_kl(parser: "argparse._ActionsContainer", baseline: str) -> None:
+    description = f"exit with 1 if the KL divergence from {baseline} is more than X nats"
+    parser.add_argument("--max-kl", type=float, metavar="X", help=description)
 
 
 def add_placement(parser: argparse.ArgumentParser) -> None:

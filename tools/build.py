@@ -20,6 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the bundle to write")
     arguments.add_prompts(parser, "what to validate on and complete")
     add_quantization(parser)
+    quality = parser.add_argument_group("quality")
+    arguments.add_max_kl(quality, "the source")
+    quality.add_argument(
+        "--quality-text",
+        metavar="FILE",
+        help="what to measure it on (default: a short text of ours)",
+    )
     arguments.add_export(parser)
     arguments.add_module(parser)
     arguments.add_placement(parser)
@@ -38,6 +45,8 @@ def run(args: argparse.Namespace) -> None:
         lora=args.lora,
         prompt=prompt,
         compiler_flags=args.compiler_flags,
+        max_kl=args.max_kl,
+        quality_text=args.quality_text,
         **options,
     )
     placement = Placement(args.device, args.threads)

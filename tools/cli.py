@@ -9,6 +9,7 @@ from importlib import metadata
 COMMANDS = {
     "build": "build",
     "quantize": "quantize_dataset",
+    "sensitivity": "sensitivity",
     "export": "export_paged_llm",
     "compile": "compile",
     "validate": "validate",

@@ -1,7 +1,6 @@
 """Measure perplexity on a text, and the distance from a baseline model."""
 
 import argparse
-from dataclasses import asdict
 
 from sharktank_like.building.measuring import perplexity
 from sharktank_like.bundle.folder import is_bundle
@@ -29,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--windows", type=arguments.positive, metavar="N", help="score only the first N"
     )
+    arguments.add_max_kl(parser, "the baseline")
     arguments.add_placement(parser)
 
 
@@ -45,17 +45,11 @@ def run(args: argparse.Namespace) -> None:
         baseline=baseline,
         window=args.window,
         windows=args.windows,
+        max_kl=args.max_kl,
         device=args.device,
         threads=args.threads,
     )
-    lines = [f"perplexity       {result.perplexity:.3f} on {result.tokens} tokens"]
-    if baseline is not None:
-        lines += [
-            f"baseline's       {result.baseline_perplexity:.3f}",
-            f"KL divergence    {result.kl_divergence:.4f} nats",
-            f"top-1 agreement  {result.top1_agreement:.1%}",
-        ]
-    show(args, asdict(result), "\n".join(lines))
+    show(args, result.to_json(), str(result))
 
 
 main = Command(__doc__, add_arguments, run)

@@ -9,6 +9,7 @@ from typing import Any
 from sharktank_like import ops
 from sharktank_like.building.finishing import compile_step, finish
 from sharktank_like.building.origin import prepare, prepare_shapes, split_inputs
+from sharktank_like.building.quality import QualityGate, QualityOptions
 from sharktank_like.building.steps import Steps
 from sharktank_like.bundle.export_options import ExportOptions
 from sharktank_like.bundle.folder import STEPS, Bundle
@@ -17,7 +18,7 @@ from sharktank_like.bundle.module_options import ModuleOptions
 from sharktank_like.bundle.publishing import require_room, staged
 from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.checkpoints.hf.modules import is_torch_module
-from sharktank_like.checkpoints.sources import Source
+from sharktank_like.checkpoints.sources import Source, load
 from sharktank_like.export.exporter import export_model
 from sharktank_like.export.targets import choose_target, resolve_target
 from sharktank_like.models.decoder import Model
@@ -50,10 +51,11 @@ def build(
     """Quantizes, exports, compiles and validates. The keywords are the command's flags.
 
     Steps that would give what is in `output` already are skipped.
-    A bundle that fails validation raises `ValidationError`, and does not replace `output`.
+    A bundle that fails validation, or is past `max_kl`, raises `ValidationError`, and does not
+    replace `output`.
     """
-    quantization, own, export, placement = take_options(
-        options, QuantizeOptions, ModuleOptions, ExportOptions, Placement
+    quantization, quality, own, export, placement = take_options(
+        options, QuantizeOptions, QualityOptions, ModuleOptions, ExportOptions, Placement
     )
     output, flags = as_path(output, "the output"), as_texts(compiler_flags, "compiler_flags")
     source, adapters = split_inputs(source, lora, output)
@@ -62,6 +64,8 @@ def build(
 
         if prompt is not None:
             raise InputError("a prompt is for our own decoders; this model gets its own example")
+        if quality.is_asked_for:
+            raise InputError("--max-kl and --quality-text are for our own decoders")
         return build_hub_module(
             source, adapters, output, quantization, own, export, placement, flags
         )
@@ -72,12 +76,16 @@ def build(
 
     with staged(output) as folder:
         steps = Steps(folder, earlier=output)
-        model, origin = prepare(source, quantization, steps, adapters)
+        dataset = load(source, lora=adapters)
+        gate = QualityGate.of(dataset, quantization, quality)
+        model, origin = prepare(source, dataset, quantization, steps, adapters)
         bundle = _export(steps, model, origin, export)
         require_room(folder, output)
         tokens = choose_prompt(bundle, prompt)
         compile_step(steps, bundle, flags)
         report = _validate(steps, bundle, model, tokens, placement)
+        if gate is not None and report.passed:
+            report = replace(report, quality=gate.measure(steps, bundle, model, placement))
         finish(steps, bundle, output, report)
     return report
 
@@ -98,7 +106,8 @@ def export(
         if shapes_only:
             model, origin = prepare_shapes(source, quantization, adapters)
         else:
-            model, origin = prepare(source, quantization, steps, adapters)
+            dataset = load(source, lora=adapters)
+            model, origin = prepare(source, dataset, quantization, steps, adapters)
         return finish(steps, _export(steps, model, origin, options), output)
 
 

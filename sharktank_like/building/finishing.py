@@ -37,7 +37,8 @@ def finish(steps: Steps, bundle: Bundle, output: Path, report: Report | None = N
     write_readme(bundle)
     if report is not None and not report.passed:
         kept = _keep_for_study(bundle.folder, output.resolve())
-        raise ValidationError(f"validation failed, so the bundle went to {kept}", report)
+        cause = "validation failed" if report.failures else "it is too far from its source"
+        raise ValidationError(f"{cause}, so the bundle went to {kept}", report)
     steps.save()
     return _publish(bundle.folder, output)
 

@@ -2,13 +2,13 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_bundle, open_engine
-from sharktank_like.runtime.perplexity import Perplexity, measure_perplexity
+from sharktank_like.runtime.perplexity import Perplexity, as_max_kl, measure_perplexity
 from sharktank_like.runtime.speed import CallSpeed, Speed, measure_calls, measure_speed
 from sharktank_like.support.arguments import (
     Lora,
@@ -18,7 +18,7 @@ from sharktank_like.support.arguments import (
     require_type,
     take_options,
 )
-from sharktank_like.support.errors import InputError
+from sharktank_like.support.errors import InputError, ValidationError
 from sharktank_like.support.files import PathLike, read_text
 from sharktank_like.support.flags import require_positive
 
@@ -66,14 +66,18 @@ def perplexity(
     baseline: "Source | None" = None,
     window: int | None = None,
     windows: int | None = None,
+    max_kl: float | None = None,
     device: str | None = None,
     threads: int | None = None,
 ) -> Perplexity:
     """Scores `text`, which is a file or the text itself. Either model may be a bundle.
 
-    `lora` is merged into `model`, and not into `baseline`.
+    `lora` is merged into `model`, and not into `baseline`. A KL divergence past `max_kl` raises
+    `ValidationError`.
     """
     placement, text = Placement(device, threads), _text_of(text)
+    if (max_kl := as_max_kl(max_kl)) is not None and baseline is None:
+        raise InputError("--max-kl needs a --baseline to measure the divergence from")
     if window is not None:
         window = as_whole(window, "window")
     if windows is not None:
@@ -81,7 +85,10 @@ def perplexity(
         require_positive("windows", windows)
     engine = open_engine(model, placement, lora=lora)
     other = None if baseline is None else open_engine(baseline, Placement(threads=threads))
-    return measure_perplexity(engine, text, other, window, windows)
+    result = replace(measure_perplexity(engine, text, other, window, windows), max_kl=max_kl)
+    if not result.passed:
+        raise ValidationError("the model is too far from its baseline", result)
+    return result
 
 
 def _text_of(text: PathLike) -> str:

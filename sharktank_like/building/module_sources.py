@@ -122,6 +122,11 @@ def _text_examples(
             f"{found.name} does not take text alone, so a text cannot calibrate it; give "
             "`stl.build_module` example inputs as `calibration`"
         )
+    if options.calibration is None:
+        raise InputError(
+            f"{found.name} cannot write its own samples, as our decoders do; "
+            "give a text or JSON Lines file with --calibration FILE"
+        )
     context = found.dynamic_shapes["input_ids"][1].max
     reader = TextReader(load_hub_tokenizer(source, adapters), context, found.vocabulary_size)
     examples: list[Mapping[str, Any]] = []

@@ -9,7 +9,7 @@ from sharktank_like.bundle.manifest import Origin
 from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.checkpoints.lora.bases import split_source
 from sharktank_like.checkpoints.shapes import load_shapes
-from sharktank_like.checkpoints.sources import Source, load, with_adapters
+from sharktank_like.checkpoints.sources import Source, with_adapters
 from sharktank_like.models.decoder import Model
 from sharktank_like.quantization.schemes import apply_scheme, with_default_scheme
 from sharktank_like.support.arguments import Lora
@@ -20,10 +20,14 @@ from sharktank_like.types.dataset import NAME, Dataset
 
 
 def prepare(
-    source: Source, quantization: QuantizeOptions, steps: Steps, adapters: Sequence[PathLike] = ()
+    source: Source,
+    dataset: Dataset,
+    quantization: QuantizeOptions,
+    steps: Steps,
+    adapters: Sequence[PathLike] = (),
 ) -> tuple[Model, Origin]:
-    """Loads and quantizes. A dataset that its source cannot give again is kept in the bundle."""
-    dataset, lora = load(source, lora=adapters), names_of_adapters(adapters)
+    """Quantizes what `source` loaded as. A result that it cannot give again stays in the bundle."""
+    lora = names_of_adapters(adapters)
     quantization, fingerprint = with_default_scheme(quantization, dataset), dataset.fingerprint()
     if not isinstance(source, Dataset) and not quantization.needs_calibration:
         origin = Origin(name_of_source(source), fingerprint, quantization, lora)
@@ -35,9 +39,8 @@ def prepare(
         apply_scheme(dataset, quantization).save(path)
         return Dataset.load(path).fingerprint()
 
-    samples = quantization.needs_calibration and bundle.digest_of(
-        Path(str(quantization.calibration))
-    )
+    file = quantization.needs_calibration and quantization.calibration
+    samples = file and bundle.digest_of(Path(file))
     inputs = fingerprint, dataset.properties.get(NAME), quantization, samples
     kept = steps.run("Quantizing", inputs, quantize)
     return Model.of(Dataset.load(path)), Origin(None, kept, QuantizeOptions("none"), lora)

@@ -11,14 +11,14 @@ import torch
 from sharktank_like import ops
 from sharktank_like.bundle.scheme_catalog import Scheme
 from sharktank_like.quantization.grids import GridFitter, layout_for
+from sharktank_like.quantization.rounding import input_quantizer, round_weight
 from sharktank_like.quantization.statistics import Statistics
-from sharktank_like.types.quantizers import DynamicScaledQuantizer
+from sharktank_like.types.tensors import PrimitiveTensor
 
 _SCORED_ROWS = 384
 _LARGEST_FACTOR = 100.0
 _SMOOTHING_STRENGTHS = (0.35, 0.5, 0.65, 0.8)
 _INPUT_POWERS, _WEIGHT_POWERS = (0.2, 0.35, 0.5, 0.65, 0.8), (0.0, 0.4, 0.8)
-_INT8 = DynamicScaledQuantizer(dtype=torch.int8)
 
 
 def find_factors(
@@ -28,11 +28,9 @@ def find_factors(
     ones, weights = torch.ones_like(statistics.amax), [w.flatten(0, -2) for w in weights]
     if statistics.count == 0:
         return ones
-    if scheme.balancing == "awq":
-        raw, loss = _awq_candidates(weights, statistics, origins), _awq_loss
-    else:
-        raw, loss = _smoothing_candidates(weights, statistics, origins), _smoothing_loss
-    candidates = [ones, *map(_centered, raw)]
+    propose = _awq_candidates if scheme.balancing == "awq" else _smoothing_candidates
+    candidates = [ones, *map(_centered, propose(weights, statistics, origins))]
+    loss = _loss_by_gram if scheme.balances_by_gram else _loss_on_samples
     scored = [_some_rows(weight) for weight in weights]
     losses = torch.tensor([[loss(w, c, statistics, scheme) for w in scored] for c in candidates])
     # Relative to no factors, so that each layer has the same say whatever its size.
@@ -49,13 +47,12 @@ def _awq_candidates(
     return [inputs**a / columns**b for a in _INPUT_POWERS for b in _WEIGHT_POWERS]
 
 
-def _awq_loss(
+def _loss_by_gram(
     weight: torch.Tensor, factors: torch.Tensor, statistics: Statistics, scheme: Scheme
 ) -> float:
     """The squared error of the output, from XᵀX: no token is run again."""
     assert statistics.gram is not None
-    fitter = GridFitter(layout_for(scheme, weight.shape[1]), torch.float32)
-    error = fitter.rounded(weight * factors).div_(factors).sub_(weight)
+    error = _rounded(weight * factors, scheme).div_(factors).sub_(weight)
     return float((error @ statistics.gram).mul_(error).sum())
 
 
@@ -71,14 +68,21 @@ def _smoothing_candidates(
     ]
 
 
-def _smoothing_loss(
+def _loss_on_samples(
     weight: torch.Tensor, factors: torch.Tensor, statistics: Statistics, scheme: Scheme
 ) -> float:
     """The relative squared error of each sample token's output, with both sides rounded."""
-    amax = (statistics.amax / factors).amax() if scheme.inputs == "static" else None
-    x = ops.quantize(statistics.sample / factors, _INT8, amax)
-    got, exact = x @ ops.quantize(weight * factors, _INT8).T, statistics.sample @ weight.T
+    quantizer = input_quantizer(scheme, (statistics.amax / factors).amax())
+    assert quantizer is not None
+    x = ops.quantize(statistics.sample / factors, quantizer)
+    got, exact = x @ _rounded(weight * factors, scheme).T, statistics.sample @ weight.T
     return float(((got - exact).square().sum(1) / exact.square().sum(1)).nan_to_num(0, 0).sum())
+
+
+def _rounded(weight: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    if scheme.is_grouped:  # with no packing, and no limit on the scales
+        return GridFitter(layout_for(scheme, weight.shape[1]), torch.float32).rounded(weight)
+    return round_weight(PrimitiveTensor(weight.cpu()), scheme).dequantize().to(weight.device)
 
 
 def _sizes(values: torch.Tensor, origins: torch.Tensor, how: str) -> torch.Tensor:

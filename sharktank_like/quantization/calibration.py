@@ -2,44 +2,68 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from sharktank_like.bundle.scheme_catalog import CACHE_CODES
 from sharktank_like.models.decoder import Model
+from sharktank_like.quantization.fisher import Guidance
 from sharktank_like.quantization.fitting import NodeFitter
 from sharktank_like.quantization.folding import Rescaling, find_rescaling
 from sharktank_like.quantization.observing import Observer
+from sharktank_like.quantization.progress import Progress
 from sharktank_like.quantization.report import QuantizationReport
 from sharktank_like.quantization.selection import Plan, peers_of
-from sharktank_like.quantization.spilling import spill
-from sharktank_like.quantization.subgraphs import Sample, Subgraph, Tensors, subgraphs_of
+from sharktank_like.quantization.subgraphs import (
+    Sample,
+    Subgraph,
+    Tensors,
+    best_device,
+    subgraphs_of,
+)
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.heap import return_freed_memory
 from sharktank_like.support.reporting import track
+from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.quantizers import StaticScaledQuantizer, scale_for
 from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
-_HOST = torch.device("cpu")
+
+@dataclass(frozen=True)
+class Calibration:
+    plan: Plan
+    samples: Sequence[list[int]]
+    cache: str | None = None
+    """Names the quantizers that the KV cache gets."""
+    guidance: Guidance | None = None
+    is_alone: bool = False
+    """Whether each node is rounded as if it were the only one, and changes no other."""
 
 
 @torch.no_grad()
 def calibrate(
     model: Model,
-    plan: Plan,
-    cache: str | None,
-    samples: Sequence[list[int]],
+    calibration: Calibration,
     report: QuantizationReport,
+    progress: Progress | None = None,
 ) -> Theta:
-    """Applies `plan`, and gives the KV cache the quantizers that `cache` names."""
+    """With `progress`, a later call goes on from the last subgraph that this one finished."""
     leaves, subgraphs = model.theta.flatten(), subgraphs_of(model.decoder)
-    calibrator = _Calibrator(model, plan, cache, samples, report)
-    for subgraph in track(subgraphs if "output" in plan else subgraphs[:-1], "Calibrating"):
-        own = [name for name in leaves if _node_of(name, subgraph) in subgraph.nodes]
-        before = {name.removeprefix(subgraph.prefix): leaves.pop(name) for name in own}
-        after = calibrator.advance(subgraph, before)
+    calibrator, progress = _Calibrator(model, calibration), progress or Progress()
+    report.calibration_tokens = sum(map(len, calibration.samples))
+    for subgraph in track(
+        subgraphs if "output" in calibration.plan else subgraphs[:-1], "Calibrating"
+    ):
+        before = subgraph.own(leaves)
+        for name in before:
+            del leaves[subgraph.prefix + name]
+        new = progress.kept(subgraph.prefix + "leaves", partial(calibrator.fit, subgraph, before))
+        report.add(new.properties)
+        after = calibrator.advance(subgraph, before, new.root_theta.flatten())
         leaves |= {subgraph.prefix + name: leaf for name, leaf in after.items()}
         return_freed_memory()
     return Theta({name: leaves[name] for name in _in_order(leaves, model)})
@@ -48,62 +72,76 @@ def calibrate(
 class _Calibrator:
     """Holds the samples' residual streams, on the host, as they enter the next subgraph."""
 
-    def __init__(
-        self,
-        model: Model,
-        plan: Plan,
-        cache: str | None,
-        samples: Sequence[list[int]],
-        report: QuantizationReport,
-    ) -> None:
-        self._plan, self._report = plan, report
+    def __init__(self, model: Model, calibration: Calibration) -> None:
+        self._calibration, cache, self._device = calibration, calibration.cache, best_device()
         self._cache_dtype = None if cache is None else parse_dtype(CACHE_CODES[cache])
-        self._device = torch.device("cuda") if torch.cuda.is_available() else _HOST
-        self._floats = [Sample.of(model, tokens) for tokens in samples]
-        compensates = any(scheme.compensates for scheme in plan.values())
-        self._rounded = copy.deepcopy(self._floats) if compensates else None
+        self._floats = [Sample.of(model, tokens) for tokens in calibration.samples]
+        self._floats_are_past: Subgraph | None = None
+        compensates = any(scheme.compensates for scheme in calibration.plan.values())
+        has_drift = compensates and not calibration.is_alone
+        self._rounded = copy.deepcopy(self._floats) if has_drift else None
         """The streams of the quantized model, for the schemes that make up for its errors."""
         self._written_with: dict[str, dict[str, Leaf]] = {}
         owners = (block.attention.shares_kv_with for block in model.decoder.blocks)
         self._shared = {f"blk.{owner}." for owner in owners}
 
-    def advance(self, subgraph: Subgraph, leaves: dict[str, Leaf]) -> dict[str, Leaf]:
-        """Returns the subgraph's leaves, quantized, and moves the streams past it."""
-        names = {node: subgraph.prefix + node for node in subgraph.nodes}
-        plan = {node: self._plan[name] for node, name in names.items() if name in self._plan}
-        tensors = self._decoded(leaves)
+    def fit(self, subgraph: Subgraph, leaves: Mapping[str, Leaf]) -> Dataset:
+        """The leaves that change, with the record of a report as properties."""
+        plan, tensors, report = self._plan_of(subgraph), self._decoded(leaves), QuantizationReport()
         for node in plan:  # so that every reader of a tap has that tap as its input
-            if leaves.pop(f"{node}.premul_input", None):
-                absorbed = tensors.pop(f"{node}.premul_input")
+            if (absorbed := tensors.pop(f"{node}.premul_input", None)) is not None:
                 tensors[f"{node}.weight"] = tensors[f"{node}.weight"] * absorbed
         observer = self._observe(subgraph, plan, Theta(tensors))
 
         kept_cache = self._cache_dtype is None and "attn_v.q_cache" in leaves
         fixed = ["attn_v"] if kept_cache or subgraph.prefix in self._shared else []
+        fixed = list(subgraph.nodes) if self._calibration.is_alone else fixed
         rescaling = find_rescaling(subgraph, plan, tensors, observer, fixed)
         for node in rescaling.unfolded:
-            self._report.fall_back(names[node], "premul_input, as its factors cannot be folded")
+            report.fall_back(
+                subgraph.prefix + node, "premul_input, as its factors cannot be folded"
+            )
         changes = rescaling.changes(tensors)
         tensors |= changes
         new: dict[str, Leaf] = {name: PrimitiveTensor(x) for name, x in changes.items()}
         for shared in subgraph.inputs:
             for node in (reader for reader in shared.readers if reader in plan):
                 peers = [tensors[f"{peer}.weight"] for peer in peers_of(node, shared.readers, plan)]
-                fitter = NodeFitter(names[node], plan[node], self._report, peers)
+                name, guidance = subgraph.prefix + node, self._calibration.guidance
+                fishers = guidance.fishers(name, rescaling.of_outputs.get(node)) if guidance else []
+                fitter = NodeFitter(name, plan[node], report, peers, fishers)
                 weight, factors = tensors[f"{node}.weight"], rescaling.of_inputs.get(node)
-                fitted = fitter.fit(weight, observer.inputs[shared.tap], factors)
+                fitted = fitter.fit(weight, observer.input_of(node, shared.tap), factors)
                 new |= {f"{node}.{key}": leaf for key, leaf in fitted.items()}
-        finished = leaves | spill(new | self._cache_quantizers(subgraph, observer, rescaling))
+        new |= self._cache_quantizers(subgraph, observer, rescaling)
+        return Dataset(report.to_json(), Theta(new))
 
-        if self._rounded is not None and subgraph.block is not None:
-            del tensors, changes, new, observer
-            theta = Theta(self._decoded(finished))
-            for sample in self._rounded:
-                sample.stream.copy_(subgraph.run(sample, theta, self._device)[0])
+    def advance(
+        self, subgraph: Subgraph, leaves: Mapping[str, Leaf], new: Mapping[str, Leaf]
+    ) -> dict[str, Leaf]:
+        """Returns the subgraph's leaves, quantized, and moves the streams past it."""
+        absorbed = {f"{node}.premul_input" for node in self._plan_of(subgraph)}
+        finished = {name: leaves[name] for name in leaves if name not in absorbed} | dict(new)
+        self._written_with[subgraph.prefix] = {n: new[n] for n in new if n.endswith(".q_cache")}
+        if self._floats_are_past is not subgraph:  # an earlier run has fitted it
+            self._run(subgraph, self._floats, leaves)
+        if self._rounded is not None:
+            self._run(subgraph, self._rounded, finished)
         return finished
 
+    def _run(self, subgraph: Subgraph, samples: list[Sample], leaves: Mapping[str, Leaf]) -> None:
+        if subgraph.block is not None:
+            theta = Theta(self._decoded(leaves))
+            for sample in samples:
+                sample.stream.copy_(subgraph.run(sample, theta, self._device)[0])
+
+    def _plan_of(self, subgraph: Subgraph) -> Plan:
+        plan, prefix = self._calibration.plan, subgraph.prefix
+        return {node: plan[prefix + node] for node in subgraph.nodes if prefix + node in plan}
+
     def _observe(self, subgraph: Subgraph, plan: Plan, theta: Theta) -> Observer:
-        observer = Observer(subgraph, plan, self._device)
+        guidance = self._calibration.guidance
+        observer = Observer(subgraph, plan, self._device, guidance is not None)
         for number, sample in enumerate(self._floats):
             result, float_taps = subgraph.run(sample, theta, self._device)
             if not result.square().sum().isfinite():
@@ -115,8 +153,10 @@ class _Calibrator:
             taps = float_taps
             if self._rounded is not None:
                 taps = subgraph.run(self._rounded[number], theta, self._device)[1]
-            observer.add(taps, float_taps)
+            own = {n: guidance.importance(subgraph.prefix + n, number) for n in plan if guidance}
+            observer.add(taps, float_taps, own)
             sample.stream.copy_(result)
+        self._floats_are_past = subgraph
         return observer
 
     def _cache_quantizers(
@@ -128,7 +168,6 @@ class _Calibrator:
         attention = subgraph.block.attention
         if attention.shares_kv_with is not None:
             return self._written_with[f"blk.{attention.shares_kv_with}."]
-        self._written_with[subgraph.prefix] = quantizers
         for node, amax in observer.cached_amax.items():
             rescaled = amax / rescaling.of_outputs.get(node, 1)
             scale = scale_for(rescaled.view(attention.kv_head_count, -1).amax(1), dtype)
@@ -142,11 +181,6 @@ class _Calibrator:
             for name, leaf in leaves.items()
             if isinstance(leaf, InferenceTensor)
         }
-
-
-def _node_of(leaf: str, subgraph: Subgraph) -> str | None:
-    node = leaf.rpartition(".")[0]
-    return node.removeprefix(subgraph.prefix) if node.startswith(subgraph.prefix) else None
 
 
 def _in_order(leaves: Mapping[str, Leaf], model: Model) -> list[str]:

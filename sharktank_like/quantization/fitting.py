@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import torch
 
 from sharktank_like import ops
-from sharktank_like.bundle.scheme_catalog import INT4, Scheme
+from sharktank_like.bundle.scheme_catalog import NVFP4, Scheme
 from sharktank_like.quantization.gptq import Compensation, damped_gram
 from sharktank_like.quantization.grids import GridFitter, fits_f16_scales, layout_for
 from sharktank_like.quantization.observing import Observed
 from sharktank_like.quantization.report import LayerError, QuantizationReport, relative_error
 from sharktank_like.quantization.rounding import (
-    dynamic_quantizer,
     grouped_tensor,
+    input_quantizer,
     round_weight,
-    static_quantizer,
 )
 from sharktank_like.quantization.statistics import Statistics
+from sharktank_like.types.planar import PlanarQuantizedTensor
 from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor, stack
@@ -30,6 +30,8 @@ class NodeFitter:
     report: QuantizationReport
     peers: Sequence[torch.Tensor] = ()
     """The other weights that multiply the same input."""
+    fishers: Sequence[torch.Tensor] = ()
+    """Of its outputs, for consecutive runs of rows."""
 
     def fit(
         self, weight: torch.Tensor, observed: Observed, factors: torch.Tensor | None
@@ -57,12 +59,10 @@ class NodeFitter:
         return {**leaves, **({"q_input": quantizer} if quantizer else {})}
 
     def _quantizer(self, amaxes: list[torch.Tensor]) -> Quantizer | None:
-        if self.scheme.inputs != "static":
-            return dynamic_quantizer(self.scheme)
-        return static_quantizer(self.scheme, torch.cat(amaxes).amax())
+        return input_quantizer(self.scheme, torch.cat(amaxes).amax())
 
     def _fitter(self, weight: torch.Tensor) -> GridFitter | None:
-        if self.scheme.codes != INT4:
+        if not self.scheme.is_grouped:
             return None
         layout = layout_for(self.scheme, weight.shape[-1])
         if fits_f16_scales(float(weight.abs().amax())):
@@ -72,7 +72,7 @@ class NodeFitter:
 
     def _plain(
         self, weight: torch.Tensor, fitter: GridFitter | None, peers: Sequence[torch.Tensor] = ()
-    ) -> InferenceTensor:
+    ) -> PlanarQuantizedTensor:
         if fitter is None:
             own, *others = (PrimitiveTensor(matrix.cpu()) for matrix in (weight, *peers))
             return round_weight(own, self.scheme, others).map_planes(Plane.cached)
@@ -90,21 +90,31 @@ class NodeFitter:
         """The rounded matrix, and the float one that it stands for."""
         if self.scheme.needs_calibration and statistics.count == 0:
             self.report.fall_back(label, "plain rounding, as no calibration token reached it")
-        if fitter is None or not self.scheme.needs_calibration or statistics.count == 0:
+        is_clipped = fitter is not None and self.scheme.has_methods
+        if not (is_clipped or self.scheme.compensates) or statistics.count == 0:
             return self._plain(weight, fitter, peers), weight
         if statistics.count < weight.shape[1]:
             self.report.fall_back(label, "strong damping, for fewer tokens than input channels")
         if not statistics.amax.all():
             self.report.fall_back(label, "plain rounding of the columns whose input was always 0")
-        if not self.scheme.compensates:
-            grid = fitter.clipped(weight, damped_gram(statistics))
-            return grouped_tensor(fitter.codes(weight, grid), grid, fitter), weight
-        compensation = Compensation.of(statistics)
-        if compensation is None:
+        if fitter is not None and not self.scheme.compensates:
+            return _clipped(weight, fitter, damped_gram(statistics)), weight
+        compensation, slabs = Compensation.of(statistics), Compensation.of_rows(self.fishers)
+        if compensation is None or slabs is None:
             self.report.fall_back(label, "plain rounding, as its XᵀX could not be factorized")
-            return self._plain(weight, fitter), weight
+            return self._plain(weight, fitter, peers), weight
         goal = compensation.corrected(weight, statistics)
-        return grouped_tensor(*compensation.round(goal, fitter), fitter), goal
+        if fitter is None:
+            # Peers must agree on a global scale, so that comes from the weights as they were.
+            like = self._plain(weight if self.scheme.codes == NVFP4 else goal, None, peers)
+        else:
+            like = _clipped(goal, fitter, torch.diag(compensation.column_costs))
+        return compensation.round(goal, like, slabs), goal
+
+
+def _clipped(weight: torch.Tensor, fitter: GridFitter, gram: torch.Tensor) -> PlanarQuantizedTensor:
+    grid = fitter.clipped(weight, gram)
+    return grouped_tensor(fitter.codes(weight, grid), grid, fitter)
 
 
 def _squares(

@@ -65,9 +65,10 @@ def find_rescaling(
                 or not _can_change(producer, subgraph, plan)
                 or len(balanced) + len(routers) < len(readers)
             ):
-                factors = find_factors(weights, observed.overall, scheme, channels)
-                rescaling.of_inputs |= dict.fromkeys(balanced, factors)
-                rescaling.unfolded += balanced
+                if balanced := [reader for reader in balanced if plan[reader].premultiplies]:
+                    factors = find_factors(weights, observed.overall, scheme, channels)
+                    rescaling.of_inputs |= dict.fromkeys(balanced, factors)
+                    rescaling.unfolded += balanced
                 continue
 
             origins = subgraph.origins(shared, len(channels)).to(channels.device)

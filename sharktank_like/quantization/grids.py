@@ -1,4 +1,4 @@
-"""Grids: the 16 values that each group of a 4-bit weight can take."""
+"""Grids: the values that each group of a weight of 3 to 6 bits can take."""
 
 import itertools
 from dataclasses import dataclass
@@ -7,12 +7,10 @@ import torch
 from torch.nn import functional
 
 from sharktank_like.bundle.quantize_options import PER_CHANNEL
-from sharktank_like.bundle.scheme_catalog import Scheme
+from sharktank_like.bundle.scheme_catalog import GROUPED_BITS, Scheme
 from sharktank_like.types.layouts import WHOLE, GroupedLayout
 from sharktank_like.types.quantizers import SMALLEST_SCALE
 
-BITS = 4
-_LARGEST_CODE, _CENTER = 2**BITS - 1, 2 ** (BITS - 1)
 _DEFAULT_GROUPS = (128, 64, 32)
 _SMALLEST_SCALES = {torch.float16: 2.0**-24, torch.float32: SMALLEST_SCALE}
 _F16_WEIGHTS = (2.0**-13, 2.0**18)
@@ -23,10 +21,10 @@ _SEARCH_ELEMENTS = 2**14
 def layout_for(scheme: Scheme, width: int) -> GroupedLayout:
     dividing = (size for size in _DEFAULT_GROUPS if width % size == 0)
     size = scheme.group_size or next(dividing, _DEFAULT_GROUPS[-1])
-    group = WHOLE if size == PER_CHANNEL else size
+    bits, group = GROUPED_BITS[scheme.codes], WHOLE if size == PER_CHANNEL else size
     if scheme.symmetric:
-        return GroupedLayout(BITS, group, center=_CENTER)
-    return GroupedLayout(BITS, group, has_zero=True)
+        return GroupedLayout(bits, group, center=2 ** (bits - 1))
+    return GroupedLayout(bits, group, has_zero=True)
 
 
 def fits_f16_scales(amax: float) -> bool:
@@ -40,9 +38,10 @@ class Grid:
 
     scale: torch.Tensor
     zero: torch.Tensor
+    largest_code: int
 
     def encode(self, values: torch.Tensor) -> torch.Tensor:
-        return (values / self.scale).round_().add_(self.zero).clamp_(0, _LARGEST_CODE)
+        return (values / self.scale).round_().add_(self.zero).clamp_(0, self.largest_code)
 
     def nearest(self, values: torch.Tensor) -> torch.Tensor:
         return self.encode(values).sub_(self.zero).mul_(self.scale)
@@ -54,6 +53,10 @@ class GridFitter:
 
     layout: GroupedLayout
     scale_dtype: torch.dtype
+
+    @property
+    def largest_code(self) -> int:
+        return (1 << self.layout.bits) - 1
 
     def grouped(self, weight: torch.Tensor) -> torch.Tensor:
         """[N, groups, size]. Zeros fill a short group, and every grid holds 0 anyway."""
@@ -82,9 +85,12 @@ class GridFitter:
         """Narrows the grids, where that lowers `error @ gram @ error.T` for a row."""
         rows = max(1, _SEARCH_ELEMENTS // min(self.group_size(weight.shape[1]), 128))
         parts = [self._search(part, gram) for part in weight.split(rows)]
-        return Grid(torch.cat([p.scale for p in parts]), torch.cat([p.zero for p in parts]))
+        scale, zero = (torch.cat(planes) for planes in zip(*parts, strict=True))
+        return Grid(scale, zero, self.largest_code)
 
-    def _search(self, weight: torch.Tensor, gram: torch.Tensor) -> Grid:
+    def _search(
+        self, weight: torch.Tensor, gram: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Group by group, each choosing in view of the errors that the others have by then."""
         pairs = itertools.product(_SHRINKS, repeat=2)
         kept = [pair for pair in pairs if self.layout.has_zero or pair[0] == pair[1]]
@@ -103,13 +109,14 @@ class GridFitter:
             errors[:, own] = tried[best, rows]
             scales.append(candidates.scale[best, rows])
             zeros.append(candidates.zero[best, rows])
-        return Grid(torch.stack(scales, 1), torch.stack(zeros, 1))
+        return torch.stack(scales, 1), torch.stack(zeros, 1)
 
     def _between(self, low: torch.Tensor, high: torch.Tensor) -> Grid:
         low, high = low.clamp(max=0), high.clamp(min=0)
         span = high - low if self.layout.has_zero else 2 * torch.maximum(high, -low)
-        scale = (span / _LARGEST_CODE).clamp_(min=_SMALLEST_SCALES[self.scale_dtype])
+        scale = (span / self.largest_code).clamp_(min=_SMALLEST_SCALES[self.scale_dtype])
         scale = scale.to(self.scale_dtype).float()  # codes must be chosen for the stored scale
+        zero = torch.full_like(scale, self.layout.center)
         if self.layout.has_zero:
-            return Grid(scale, (-low / scale).round_().clamp_(0, _LARGEST_CODE))
-        return Grid(scale, torch.full_like(scale, _CENTER))
+            zero = (-low / scale).round_().clamp_(0, self.largest_code)
+        return Grid(scale, zero, self.largest_code)

@@ -1,11 +1,12 @@
 """Gathers, from a subgraph's taps, what its schemes need to know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from sharktank_like.bundle.scheme_catalog import Scheme
 from sharktank_like.models.forward import ROUTER, SCORES
-from sharktank_like.models.nodes import ExpertsNode, LinearNode, SharedInput
+from sharktank_like.models.nodes import ExpertsNode, LinearNode, Node
 from sharktank_like.quantization.selection import Plan
 from sharktank_like.quantization.statistics import Statistics
 from sharktank_like.quantization.subgraphs import Subgraph, Tensors
@@ -26,48 +27,69 @@ class Observed:
 
 
 class Observer:
-    def __init__(self, subgraph: Subgraph, plan: Plan, device: torch.device) -> None:
+    def __init__(
+        self, subgraph: Subgraph, plan: Plan, device: torch.device, is_guided: bool = False
+    ) -> None:
+        """Where it `is_guided`, each node weighs the tokens by their importance to itself."""
         self._subgraph = subgraph
-        self.inputs = {
-            shared.tap: _unobserved(subgraph, shared, plan, device)
-            for shared in subgraph.inputs
-            if any(reader in plan for reader in shared.readers)
-        }
+        self.inputs: dict[str, Observed] = {}
+        self._guided: dict[str, tuple[str, Observed]] = {}
+        for shared in subgraph.inputs:
+            if not (schemes := {r: plan[r] for r in shared.readers if r in plan}):
+                continue
+            node, common = subgraph.nodes[next(iter(schemes))], list(schemes.values())
+            if is_guided:
+                own = {r: _unobserved(node, [schemes[r]], device) for r in schemes}
+                self._guided |= {reader: (shared.tap, own[reader]) for reader in own}
+                common = [replace(scheme, compensates=False) for scheme in common]
+            self.inputs[shared.tap] = _unobserved(node, common, device)
         self.cached_amax: Tensors = {}
         """Per channel, for the nodes whose results go into the KV cache."""
 
-    def add(self, taps: Tensors, float_taps: Tensors) -> None:
+    def input_of(self, node: str, tap: str) -> Observed:
+        return self._guided[node][1] if self._guided else self.inputs[tap]
+
+    def add(self, taps: Tensors, float_taps: Tensors, importance: Tensors) -> None:
         """One sample, as the model that is being made saw it and as the float model did."""
         for tap, observed in self.inputs.items():
-            x, in_float_model = taps[tap].flatten(0, -2), float_taps[tap].flatten(0, -2)
-            observed.overall.add(x, in_float_model)
-            if not observed.by_expert:
-                continue
-            experts = self._experts(taps)
-            comparable = in_float_model.where((experts == self._experts(float_taps))[:, None], x)
-            for expert, statistics in enumerate(observed.by_expert):
-                statistics.add(x[experts == expert], comparable[experts == expert])
+            self._add_to(observed, tap, taps, float_taps, None)
+        for node, (tap, observed) in self._guided.items():
+            self._add_to(observed, tap, taps, float_taps, importance[node].to(taps[tap].device))
         for node, path in _ON_THE_WAY_TO_THE_CACHE.items():
             if present := [tap for tap in path if tap in taps]:
                 amax = taps[present[-1]].abs().amax((0, 1))
                 self.cached_amax[node] = amax.maximum(self.cached_amax.get(node, amax))
+
+    def _add_to(
+        self,
+        observed: Observed,
+        tap: str,
+        taps: Tensors,
+        float_taps: Tensors,
+        importance: torch.Tensor | None,
+    ) -> None:
+        x, in_float_model = taps[tap].flatten(0, -2), float_taps[tap].flatten(0, -2)
+        observed.overall.add(x, in_float_model, importance)
+        if not observed.by_expert:
+            return
+        experts = self._experts(taps)
+        comparable = in_float_model.where((experts == self._experts(float_taps))[:, None], x)
+        for expert, statistics in enumerate(observed.by_expert):
+            own = experts == expert
+            statistics.add(x[own], comparable[own], None if importance is None else importance[own])
 
     def _experts(self, taps: Tensors) -> torch.Tensor:
         assert self._subgraph.moe is not None
         return self._subgraph.moe.route(taps[ROUTER], taps.get(SCORES))[1].flatten()
 
 
-def _unobserved(
-    subgraph: Subgraph, shared: SharedInput, plan: Plan, device: torch.device
-) -> Observed:
-    readers = [reader for reader in shared.readers if reader in plan]
-    node, schemes = subgraph.nodes[readers[0]], [plan[reader] for reader in readers]
+def _unobserved(node: Node, schemes: list[Scheme], device: torch.device) -> Observed:
     assert isinstance(node, LinearNode | ExpertsNode)
     gram = any(scheme.needs_gram for scheme in schemes)
     drift = any(scheme.compensates for scheme in schemes)
     if isinstance(node, LinearNode):
         return Observed(Statistics(node.inputs, device, gram=gram, drift=drift), [])
-    scored = any(scheme.balancing == "awq" for scheme in schemes)
+    scored = any(scheme.balances_by_gram for scheme in schemes)
     return Observed(
         Statistics(node.inputs, device, gram=scored, drift=False),
         [Statistics(node.inputs, device, gram=gram, drift=drift) for _ in range(node.count)],

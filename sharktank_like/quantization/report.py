@@ -1,6 +1,8 @@
 """What quantizing did to a model: its size, its layers' errors, and the fallbacks taken."""
 
 import math
+import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +29,32 @@ class LayerError:
     """What plain rounding would give on those tokens."""
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """What `--target-bits` chose."""
+
+    bits_per_weight: float
+    flags: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return (
+            f"The recipe, at {self.bits_per_weight:.3f} bits a weight:\n  {shlex.join(self.flags)}"
+        )
+
+
+@dataclass(frozen=True)
+class TuningStage:
+    name: str
+    kl: float
+    """On the held-out samples."""
+    is_kept: bool
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name:<24}{self.kl:.4g}  {'kept' if self.is_kept else 'no better, so dropped'}"
+        )
+
+
 @dataclass
 class QuantizationReport:
     bytes_before: int = 0
@@ -37,6 +65,14 @@ class QuantizationReport:
     """The layers that took each."""
     unmeasured: dict[str, InferenceTensor] = field(default_factory=dict)
     """By node, the originals of weights that are rounded only when they are read."""
+    recipe: Recipe | None = None
+    tuning: list[TuningStage] = field(default_factory=list)
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        """The errors and fallbacks that another's `to_json` gave."""
+        self.errors |= {node: LayerError(**error) for node, error in record["errors"].items()}
+        for description, layers in record["fallbacks"].items():
+            self.fallbacks.setdefault(description, []).extend(layers)
 
     def fall_back(self, layer: str, description: str) -> None:
         self.fallbacks.setdefault(description, []).append(layer)
@@ -69,6 +105,8 @@ class QuantizationReport:
             "calibration_tokens": self.calibration_tokens,
             "errors": {node: vars(error) for node, error in self._worst_first()},
             "fallbacks": self.fallbacks,
+            "recipe": self.recipe and vars(self.recipe),
+            "tuning": [vars(stage) for stage in self.tuning],
         }
 
     def __str__(self) -> str:
@@ -81,6 +119,12 @@ class QuantizationReport:
         for node, own in worst:
             plain = "" if own.plain_error is None else f"  (plain rounding: {own.plain_error:.2%})"
             lines.append(f"  {node:<24}{own.error:7.2%}{plain}")
+        if worst:
+            lines.append("These do not tell which layers hurt predictions; `sensitivity` does.")
+        if self.recipe:
+            lines += ["", str(self.recipe)]
+        if self.tuning:
+            lines += ["", "KL divergence on held-out samples:", *(f"  {s}" for s in self.tuning)]
         fallbacks = [f"  {line}" for line in self.fallback_lines()]
         return "\n".join([*lines, "", "Fallbacks:" if fallbacks else "No fallbacks", *fallbacks])
 

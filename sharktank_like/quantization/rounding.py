@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from sharktank_like.bundle.scheme_catalog import INT4, MXFP4, NVFP4, Scheme
+from sharktank_like.bundle.scheme_catalog import MXFP4, NVFP4, Scheme
 from sharktank_like.quantization.fp4_rounding import round_to_mxfp4, round_to_nvfp4
-from sharktank_like.quantization.grids import BITS, Grid, GridFitter, fits_f16_scales, layout_for
+from sharktank_like.quantization.grids import Grid, GridFitter, fits_f16_scales, layout_for
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.dtypes import parse_dtype
@@ -31,12 +31,12 @@ from sharktank_like.types.tensors import InferenceTensor, Leaf
 
 def round_weight(
     weight: InferenceTensor, scheme: Scheme, peers: Sequence[InferenceTensor] = ()
-) -> InferenceTensor:
+) -> PlanarQuantizedTensor:
     """Each matrix of a stack of experts has scales of its own.
 
     `peers` are the weights that multiply the same input, with which it shares a global scale.
     """
-    if scheme.codes == INT4:
+    if scheme.is_grouped:
         return _round_in_groups(weight, scheme)
     if scheme.codes == MXFP4:
         return round_to_mxfp4(weight)
@@ -67,7 +67,10 @@ def dynamic_quantizer(scheme: Scheme) -> Quantizer | None:
     return MXFP4Quantizer()
 
 
-def static_quantizer(scheme: Scheme, amax: torch.Tensor) -> Quantizer:
+def input_quantizer(scheme: Scheme, amax: torch.Tensor) -> Quantizer | None:
+    """For inputs that reach `amax`."""
+    if scheme.inputs != "static":
+        return dynamic_quantizer(scheme)
     if scheme.codes == NVFP4:
         return NVFP4Quantizer(scale=global_scale_for(amax))
     dtype = parse_dtype(scheme.codes)
@@ -75,7 +78,10 @@ def static_quantizer(scheme: Scheme, amax: torch.Tensor) -> Quantizer:
 
 
 def grouped_tensor(codes: torch.Tensor, grid: Grid, fitter: GridFitter) -> PlanarQuantizedTensor:
-    planes = {"codes": pack_bits(codes, BITS), "scale": grid.scale[..., 0].to(fitter.scale_dtype)}
+    planes = {
+        "codes": pack_bits(codes, fitter.layout.bits),
+        "scale": grid.scale[..., 0].to(fitter.scale_dtype),
+    }
     if fitter.layout.has_zero:
         planes["zero"] = grid.zero[..., 0].to(torch.uint8)
     on_host = {key: plane.cpu() for key, plane in planes.items()}
@@ -103,7 +109,9 @@ def _round_scaled(
     return PlanarQuantizedTensor(weight.shape, layout, {"codes": codes, "scale": scale})
 
 
-def _round_in_squares(weight: InferenceTensor, dtype: torch.dtype, size: int) -> InferenceTensor:
+def _round_in_squares(
+    weight: InferenceTensor, dtype: torch.dtype, size: int
+) -> PlanarQuantizedTensor:
     *stack, rows, columns = weight.shape
 
     def compute_scale() -> torch.Tensor:
@@ -135,7 +143,7 @@ def _round_in_groups(weight: InferenceTensor, scheme: Scheme) -> PlanarQuantized
         def load() -> torch.Tensor:  # not kept: for a whole model, even the scales are large
             nonlocal checked
             if not checked:
-                _check_range(weight)
+                _check_range(weight, scheme)
                 checked = True
             slabs = (slab.float() for _, slab in weight.slabs())
             return torch.cat([part(slab, fitter.spanning(slab)).to(dtype) for slab in slabs])
@@ -143,11 +151,11 @@ def _round_in_groups(weight: InferenceTensor, scheme: Scheme) -> PlanarQuantized
         return Plane((*rows, columns), dtype, load, guarded=True)
 
     def packed_codes(slab: torch.Tensor, grid: Grid) -> torch.Tensor:
-        return pack_bits(fitter.codes(slab, grid), BITS)
+        return pack_bits(fitter.codes(slab, grid), fitter.layout.bits)
 
     groups = -(-width // fitter.group_size(width))
     planes = {
-        "codes": plane(packed_codes, packed_size(width, BITS), torch.uint8),
+        "codes": plane(packed_codes, packed_size(width, fitter.layout.bits), torch.uint8),
         "scale": plane(lambda _, grid: grid.scale[..., 0], groups, torch.float16),
     }
     if fitter.layout.has_zero:
@@ -155,12 +163,12 @@ def _round_in_groups(weight: InferenceTensor, scheme: Scheme) -> PlanarQuantized
     return PlanarQuantizedTensor(weight.shape, fitter.layout, planes)
 
 
-def _check_range(weight: InferenceTensor) -> None:
+def _check_range(weight: InferenceTensor, scheme: Scheme) -> None:
     amax = max(float(slab.abs().amax()) for _, slab in weight.slabs())
     if fits_f16_scales(amax):
         return
     problem = f"the largest value of {weight.name} is {amax:.3g}"
     remedy = "exclude it, or use awq or gptq, which store f32 scales where they must"
     if amax > 1:
-        raise InputError(f"{problem}, which overflows int4's f16 scales; {remedy}")
-    notice(f"{problem}, so int4's f16 scales are coarse for it; {remedy}")
+        raise InputError(f"{problem}, which overflows {scheme.codes}'s f16 scales; {remedy}")
+    notice(f"{problem}, so {scheme.codes}'s f16 scales are coarse for it; {remedy}")

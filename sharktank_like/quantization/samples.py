@@ -9,8 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sharktank_like.bundle.quantize_options import DEFAULT_LENGTH, DEFAULT_SAMPLES, QuantizeOptions
+from sharktank_like.bundle.quantize_options import (
+    DEFAULT_LENGTH,
+    DEFAULT_SAMPLES,
+    OWN_LENGTH,
+    SLOW_SAMPLES,
+    QuantizeOptions,
+)
 from sharktank_like.models.decoder import Model
+from sharktank_like.quantization.own_samples import write_samples
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import read_text
 from sharktank_like.support.reporting import notice
@@ -33,17 +40,37 @@ class TextReader:
 
 
 def read_samples(model: Model, options: QuantizeOptions) -> list[list[int]]:
+    """Those of the calibration file, or with none, the model's own."""
     sizes = model.decoder.context_length, model.decoder.vocabulary_size
-    return samples_for(TextReader(model.tokenizer, *sizes), options)
+    if options.calibration is not None:
+        return samples_for(TextReader(model.tokenizer, *sizes), options)
+    count, length = (
+        options.calibration_samples or SLOW_SAMPLES,
+        _length(options, sizes[0], OWN_LENGTH),
+    )
+    notice(
+        f"there is no --calibration file, so the model writes its own samples: {count} of "
+        f"{length} tokens, with a fixed seed"
+    )
+    return write_samples(model, count, length)
+
+
+def with_fewer_samples(options: QuantizeOptions) -> QuantizeOptions:
+    """For work that runs the samples backwards too."""
+    return replace(options, calibration_samples=options.calibration_samples or SLOW_SAMPLES)
+
+
+def _length(options: QuantizeOptions, context: int, usual: int) -> int:
+    length = options.calibration_length or min(usual, context)
+    if length > context:
+        raise InputError(f"--calibration-length {length} is past the model's context of {context}")
+    return length
 
 
 def samples_for(model: TextReader, options: QuantizeOptions) -> list[list[int]]:
     """The file's first samples, so that the same file always gives the same ones."""
-    path, context = Path(str(options.calibration)), model.context_length
-    count = options.calibration_samples or DEFAULT_SAMPLES
-    length = options.calibration_length or min(DEFAULT_LENGTH, context)
-    if length > context:
-        raise InputError(f"--calibration-length {length} is past the model's context of {context}")
+    path, count = Path(str(options.calibration)), options.calibration_samples or DEFAULT_SAMPLES
+    length = _length(options, model.context_length, DEFAULT_LENGTH)
     text = read_text(path)
     if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text):
         model = _undated(model)

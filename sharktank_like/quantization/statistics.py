@@ -12,6 +12,13 @@ Attention sinks are up to thousands of times longer, and would decide everything
 """
 
 
+def sink_factors(x: torch.Tensor) -> torch.Tensor:
+    """A column of what shortens each token that is too long."""
+    lengths = x.norm(dim=1, keepdim=True)
+    limit = _LONGEST_TOKEN * lengths.median()
+    return torch.where((lengths > limit) & (limit > 0), limit / lengths, 1)
+
+
 class Statistics:
     def __init__(self, width: int, device: torch.device, *, gram: bool, drift: bool) -> None:
         self.count = 0
@@ -30,16 +37,19 @@ class Statistics:
         """About what one without `drift` holds."""
         return torch.float32.itemsize * width * (_SAMPLE_TOKENS + (width if gram else 0))
 
-    def add(self, x: torch.Tensor, in_float_model: torch.Tensor | None = None) -> None:
-        """Both are [tokens, width]."""
+    def add(
+        self,
+        x: torch.Tensor,
+        in_float_model: torch.Tensor | None = None,
+        importance: torch.Tensor | None = None,
+    ) -> None:
+        """The first two are [tokens, width]. In sums, `importance` multiplies each token."""
         if len(x) == 0:
             return
         self.count += len(x)
         self.amax = torch.maximum(self.amax, x.abs().amax(0))
         self._draw(x)
-        lengths = x.norm(dim=1, keepdim=True)
-        limit = _LONGEST_TOKEN * lengths.median()
-        weights = torch.where((lengths > limit) & (limit > 0), limit / lengths, 1)
+        weights = sink_factors(x) if importance is None else importance[:, None]
         weighted = x * weights
         self.squares += weighted.square().sum(0)
         if self.gram is not None:

@@ -11,6 +11,7 @@ from sharktank_like.models.layers import BLOCK_INPUT, Block, MoE
 from sharktank_like.models.nodes import Node, SharedInput
 from sharktank_like.models.step import Step, Tap
 from sharktank_like.ops.paging import Batch
+from sharktank_like.types.tensors import Leaf
 from sharktank_like.types.theta import Theta
 
 Tensors = dict[str, torch.Tensor]
@@ -43,6 +44,13 @@ class Subgraph:
     inputs: list[SharedInput]
     forward: Callable[[torch.Tensor, Theta, Tap, Sample], torch.Tensor]
     block: Block | None = None
+
+    def own(self, leaves: Mapping[str, Leaf]) -> dict[str, Leaf]:
+        """Its part of a model's leaves."""
+        inside = {
+            n.removeprefix(self.prefix): leaves[n] for n in leaves if n.startswith(self.prefix)
+        }
+        return {name: inside[name] for name in inside if name.rpartition(".")[0] in self.nodes}
 
     def run(
         self, sample: Sample, theta: Theta, device: torch.device
@@ -79,6 +87,10 @@ def subgraphs_of(decoder: Decoder) -> list[Subgraph]:
     return [*subgraphs, Subgraph("", head, [normed], final_norm)]
 
 
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def whole_sequence(length: int, device: torch.device) -> Batch:
     """One sequence from its start, on a single page."""
     zero = torch.zeros(1, dtype=torch.int64, device=device)
@@ -90,7 +102,10 @@ def _run_block(
 ) -> torch.Tensor:
     block, owner = decoder.blocks[index], decoder.page_plan().owner_of(index)
     geometry = block.page_geometry(1, x.shape[1])
-    pages = x.new_empty(1, geometry.page_elements) if owner == index else sample.caches[owner]
+    if owner == index:  # as a copy, which autograd lets the block write to
+        pages = x.new_empty(1, geometry.page_elements, requires_grad=x.requires_grad).clone()
+    else:
+        pages = sample.caches[owner]
     batch, cache = whole_sequence(x.shape[1], x.device), geometry.layer_in(pages.to(x.device), 0)
     embedded = None if sample.embedded is None else sample.embedded.to(x.device)
     step = Step(batch, cache, tap, tokens=sample.tokens.to(x.device), embedded=embedded)

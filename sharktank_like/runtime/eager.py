@@ -37,7 +37,10 @@ class EagerEngine(Engine):
         activation_dtype: str,
         cache_dtype: str | None,
         max_seq_len: int | None = None,
+        *,
+        keeps_weights: bool = True,
     ) -> None:
+        """Unless it `keeps_weights`, they are decoded at each use, which takes little memory."""
         if placement.device not in (None, "cpu"):
             raise InputError(f"eager torch runs on the device 'cpu', not {placement.device!r}")
         if placement.threads is not None:
@@ -50,7 +53,7 @@ class EagerEngine(Engine):
         self._shapes = {pool: plan.geometry(pool, _STRIDE) for pool in plan.pools}
         self._places = [(plan.pool_of(index), plan.layer_of(index)) for index in plan.span]
         notice_idle_quantizers(model.theta, decoder.nodes())
-        self._theta = decoded_if_it_fits(model.theta)
+        self._theta = decoded_if_it_fits(model.theta) if keeps_weights else model.theta
         self._activation_dtype = parse_dtype(activation_dtype)
         self._cache_dtype = model.cache_dtype(cache_dtype, default="float32")
         self.limits = Limits(

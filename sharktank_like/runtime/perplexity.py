@@ -1,17 +1,23 @@
 """Perplexity on a text, and how far a model's predictions are from a baseline's."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
 from sharktank_like.runtime.calls import Engine, Floats
 from sharktank_like.runtime.generation import score
 from sharktank_like.runtime.llm import require_tokenizer
+from sharktank_like.support.arguments import as_number
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import track
 
 DEFAULT_WINDOW = 512
+_RUN = 32
+"""Neighbouring tokens are alike, so standard errors take runs of this many as independent."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,46 @@ class Perplexity:
     kl_divergence: float | None = None
     """The mean of KL(baseline || model) over all positions, in nats."""
     top1_agreement: float | None = None
+    kl_standard_error: float | None = None
+    top1_standard_error: float | None = None
+    """Both are None for a text of one run."""
+    max_kl: float | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.max_kl is None or (self.kl_divergence or 0) <= self.max_kl
+
+    def verdict(self) -> str:
+        limit = f"--max-kl {self.max_kl:g}"
+        if self.passed:
+            return f"Passed: the KL divergence is within {limit}."
+        return f"FAILED: a KL divergence of {self.kl_divergence:.3g} is past {limit}."
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"passed": self.passed}
+
+    def _figures(self) -> list[str]:
+        def shown(value: float | None, error: float | None, form: str) -> str:
+            return f"{value:{form}}" + ("" if error is None else f" ± {error:{form}}")
+
+        lines = [f"perplexity       {self.perplexity:.3f} on {self.tokens} tokens"]
+        if self.kl_divergence is None:
+            return lines
+        return [
+            *lines,
+            f"baseline's       {self.baseline_perplexity:.3f}",
+            f"KL divergence    {shown(self.kl_divergence, self.kl_standard_error, '.4f')} nats",
+            f"top-1 agreement  {shown(self.top1_agreement, self.top1_standard_error, '.1%')}",
+        ]
+
+    def __str__(self) -> str:
+        return "\n".join([*self._figures(), *([] if self.max_kl is None else [self.verdict()])])
+
+
+def as_max_kl(value: object) -> float | None:
+    if value is not None and not 0 <= as_number(value, "max_kl") < math.inf:
+        raise InputError(f"--max-kl is a finite number from 0 up, not {value}")
+    return None if value is None else as_number(value, "max_kl")
 
 
 def measure_perplexity(
@@ -34,24 +80,35 @@ def measure_perplexity(
 ) -> Perplexity:
     """Scores consecutive windows, each by itself and with no special tokens."""
     engines = [engine] if baseline is None else [engine, baseline]
-    windows = _cut_windows(engines, text, window)[:most_windows]
-    losses, divergence, agreements = np.zeros(len(engines)), 0.0, 0
+    return score_windows(engines, _cut_windows(engines, text, window)[:most_windows])
+
+
+def score_windows(engines: Sequence[Engine], windows: Sequence[list[int]]) -> Perplexity:
+    """A second engine is the baseline."""
+    losses, divergences, agreements = np.zeros(len(engines)), [], []
     for tokens in track(windows, "Scoring"):
         logs = [_log_softmax(score(each, tokens)) for each in engines]
         losses -= [log[np.arange(len(tokens) - 1), tokens[1:]].sum(dtype=float) for log in logs]
-        if baseline is not None:
-            ours, theirs = logs
-            divergence += float((np.exp(theirs) * (theirs - ours)).sum(dtype=float))
-            agreements += int((ours.argmax(-1) == theirs.argmax(-1)).sum())
+        for ours, theirs in itertools.pairwise(logs):
+            divergences.append((np.exp(theirs) * (theirs - ours)).sum(-1, dtype=float))
+            agreements.append(ours.argmax(-1) == theirs.argmax(-1))
 
     count = sum(map(len, windows))
-    perplexities = np.exp(losses / (count - len(windows))).tolist()
+    perplexities = np.exp(losses / max(1, count - len(windows))).tolist()
     if not all(map(math.isfinite, perplexities)):
         raise InputError("the model's logits are not finite; if it runs in float16, try float32")
-    if baseline is None:
+    if not divergences:
         return Perplexity(perplexities[0], count, len(windows))
-    comparison = perplexities[1], divergence / count, agreements / count
+    (kl, kl_error), (top1, top1_error) = map(_mean_and_error, (divergences, agreements))
+    comparison = perplexities[1], kl, top1, kl_error, top1_error
     return Perplexity(perplexities[0], count, len(windows), *comparison)
+
+
+def _mean_and_error(windows: Sequence[Floats]) -> tuple[float, float | None]:
+    values = np.concatenate(windows).astype(float)
+    sums = np.add.reduceat(values - values.mean(), range(0, len(values), _RUN))
+    error = float(sums.std(ddof=1)) * len(sums) ** 0.5 / len(values) if len(sums) > 1 else None
+    return float(values.mean()), error
 
 
 def _cut_windows(engines: list[Engine], text: str, window: int | None) -> list[list[int]]:

@@ -60,7 +60,7 @@ class Entry:
         return cls(name, len(data), data.view)
 
 
-def write(path: Path, entries: Sequence[Entry], description: str) -> None:
+def write(path: Path, entries: Sequence[Entry], description: str | None = None) -> None:
     table, strings, offsets, data_size = bytearray(), bytearray(), [], 0
     for entry in entries:
         name, metadata = entry.name.encode(), _encode_type(entry.type)
@@ -83,7 +83,8 @@ def write(path: Path, entries: Sequence[Entry], description: str) -> None:
     )
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(header.ljust(table_start, b"\0") + table + strings)
-        for entry, offset in track(list(zip(entries, offsets, strict=True)), description):
+        placed = list(zip(entries, offsets, strict=True))
+        for entry, offset in track(placed, description) if description else placed:
             file.seek(data_start + offset)
             if file.write(entry.read().data) != entry.size:
                 raise RuntimeError(f"{entry.name} does not have the size that it declared")

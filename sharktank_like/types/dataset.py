@@ -75,7 +75,7 @@ class Dataset:
 
     def save(self, path: PathLike) -> None:
         """Writes one tensor at a time, under a temporary name until the file is whole."""
-        irpa.write(as_path(path, "path"), self._entries(), "Writing the dataset")
+        irpa.write(as_path(path, "path"), entries_of(self), "Writing the dataset")
 
     def transform(self, *transforms: Transform) -> "Dataset":
         """Applies `Theta.transform` in place, and returns this dataset."""
@@ -86,7 +86,7 @@ class Dataset:
         """A hash of everything that `save` would write, but the name, which a move changes."""
         digest = hashlib.sha256()
         unnamed = Dataset({k: v for k, v in self.properties.items() if k != NAME}, self.root_theta)
-        for entry in track(unnamed._entries(), "Reading the weights"):
+        for entry in track(entries_of(unnamed), "Reading the weights"):
             digest.update(f"{entry.name} {entry.type}".encode())
             digest.update(entry.read().data)
         return digest.hexdigest()
@@ -98,18 +98,19 @@ class Dataset:
     def __repr__(self) -> str:
         return f"Dataset with the properties {list(self.properties)}\n{self.root_theta}"
 
-    def _entries(self) -> list[irpa.Entry]:
-        leaves, entries = {}, []
-        for name, leaf in self.root_theta.flatten().items():
-            stored = {key: name if key == "data" else f"{name}.{key}" for key in leaf.planes}
-            leaves[name] = {"kind": _kind_of(leaf), "planes": stored, **leaf.to_record()}
-            entries += [plane.to_entry(stored[key]) for key, plane in leaf.planes.items()]
-        index = {"format_version": FORMAT_VERSION, "properties": self.properties, "leaves": leaves}
-        try:
-            text = json.dumps(index)
-        except TypeError as error:
-            raise InputError(f"a dataset's properties must be JSON values: {error}") from None
-        return [irpa.Entry.of_text(INDEX_ENTRY, text), *entries]
+
+def entries_of(dataset: Dataset) -> list[irpa.Entry]:
+    leaves, entries = {}, []
+    for name, leaf in dataset.root_theta.flatten().items():
+        stored = {key: name if key == "data" else f"{name}.{key}" for key in leaf.planes}
+        leaves[name] = {"kind": _kind_of(leaf), "planes": stored, **leaf.to_record()}
+        entries += [plane.to_entry(stored[key]) for key, plane in leaf.planes.items()]
+    index = {"format_version": FORMAT_VERSION, "properties": dataset.properties, "leaves": leaves}
+    try:
+        text = json.dumps(index)
+    except TypeError as error:
+        raise InputError(f"a dataset's properties must be JSON values: {error}") from None
+    return [irpa.Entry.of_text(INDEX_ENTRY, text), *entries]
 
 
 def _kind_of(leaf: Leaf) -> str:

@@ -3,8 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+from sharktank_like.runtime.perplexity import Perplexity
+from sharktank_like.support.records import added
 
 F32_TOLERANCE = 1e-4
 """Covers summing in another order. A correct step is typically a hundred times closer."""
@@ -51,6 +54,8 @@ class Report:
     caveats: tuple[str, ...] = ()
     meaning: str = "the compiled module computes what eager torch does"
     """What passing shows."""
+    quality: Perplexity | None = added(None)
+    """Of a build that quantized: how far it is from its source."""
 
     @property
     def failures(self) -> list[Check]:
@@ -58,7 +63,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return not self.failures
+        return not self.failures and (self.quality is None or self.quality.passed)
 
     @property
     def first_divergent_block(self) -> int | None:
@@ -69,6 +74,8 @@ class Report:
         return next((c.submodule for c in self.failures if c.submodule is not None), None)
 
     def verdict(self) -> str:
+        if self.quality is not None and not self.quality.passed:
+            return self.quality.verdict()
         if self.passed:
             return f"Passed: {self.meaning}."
         first = self.failures[0]
@@ -97,6 +104,7 @@ class Report:
             "first_divergent_submodule": self.first_divergent_submodule,
             "caveats": list(self.caveats),
             "checks": checks,
+            "quality": self.quality and self.quality.to_json(),
         }
 
     def __str__(self) -> str:
@@ -113,10 +121,18 @@ class Report:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         more = [f"({len(left_out)} more failed)"] if left_out else []
         table = [*lines, *more, ""] if len(rows) > 1 else []
-        return "\n".join([*table, *self._in_words(), *self.caveats, self.verdict()])
+        verdict = replace(self, quality=None).verdict()
+        return "\n".join([*table, *self._in_words(), *self.caveats, verdict, *self._quality()])
+
+    def _quality(self) -> list[str]:
+        if self.quality is None:
+            return []
+        unjudged = ["Whether that is good enough is not checked; --max-kl sets a limit."]
+        heading = "What quantizing has cost, with the source as the baseline:"
+        return ["", heading, str(self.quality), *(unjudged if self.quality.max_kl is None else [])]
 
     def _in_words(self) -> Iterator[str]:
-        if not self.passed:
+        if self.failures:
             return
         if steps := [check.error for check in self.checks if check.is_step]:
             parts = float(f"{1 / (max(steps) or 1):.2g}")

@@ -2,6 +2,8 @@
 
 import json
 
+import torch
+
 import sharktank_like as stl
 from sharktank_like.bundle.quantize_options import QuantizeOptions
 from sharktank_like.bundle.scheme_catalog import SCHEMES
@@ -38,3 +40,9 @@ def skip_rounding(monkeypatch):
 
 def logits(source, tokens=SAMPLES[-1]):
     return stl.LLM(source).logits(tokens)
+
+
+def kl_between(source, quantized, samples):
+    models = stl.LLM(source), stl.LLM(quantized)
+    exact, got = (torch.cat([*map(llm.logits, samples)]).log_softmax(-1) for llm in models)
+    return float((exact.exp() * (exact - got)).sum(-1).mean())

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import sharktank_like as stl
-from sharktank_like.bundle.scheme_catalog import SCHEMES
+from sharktank_like.bundle.scheme_catalog import FORMATS, SCHEMES
 from sharktank_like.quantization import gptq
 from sharktank_like.quantization.grids import GridFitter
+from sharktank_like.quantization.rounding import grouped_tensor, round_weight
 from sharktank_like.quantization.statistics import Statistics
 from sharktank_like.types.layouts import GroupedLayout
 from tests.helpers.calibrating import (
@@ -140,7 +141,9 @@ def test_calibration_beats_plain_rounding_on_other_tokens(spiky, samples):
 def test_gptq_is_the_least_squares_update_after_each_column():
     """The reference solves for the remaining columns anew each time, in f64."""
     statistics, weight = statistics_of(correlated(400, 150)), torch.randn(20, 150)
-    codes, grid = gptq.Compensation.of(statistics).round(weight, FITTER)
+    grid = FITTER.spanning(weight)
+    like = grouped_tensor(FITTER.codes(weight, grid), grid, FITTER)
+    codes = gptq.Compensation.of(statistics).round(weight, like).unpacked_plane("codes").float()
     gram, exact = gptq.damped_gram(statistics).double(), weight.double()
     order, current = gram.diagonal().argsort(descending=True), exact.clone()
     for count, column in enumerate(order, 1):
@@ -151,6 +154,53 @@ def test_gptq_is_the_least_squares_update_after_each_column():
         done, left = order[:count], order[count:]
         pull = gram[left][:, done] @ (exact - current)[:, done].T
         current[:, left] = exact[:, left] + torch.linalg.solve(gram[left][:, left], pull).T
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_gptq_lowers_the_error_in_every_format_and_changes_only_codes(name):
+    x, weight = correlated(2000, 160), torch.randn(48, 160)
+    plain = round_weight(stl.PrimitiveTensor(weight), FORMATS[name])
+    rounded = gptq.Compensation.of(statistics_of(x)).round(weight, plain)
+    assert (rounded.layout, rounded.plane_types) == (plain.layout, plain.plane_types)
+    assert rounded.planes["scale"] is plain.planes["scale"]
+    got, other = (error(x @ t.dequantize().T, x @ weight.T) for t in (rounded, plain))
+    assert got < 0.8 * other
+
+
+def test_rows_make_up_for_each_other_where_their_outputs_are_alike():
+    x, weight = correlated(2000, 64), torch.randn(90, 64)
+    gradients = [torch.randn(500, 4) @ torch.randn(4, size) for size in (40, 50)]
+    plain = round_weight(stl.PrimitiveTensor(weight), FORMATS["fp8"])
+    slabs = gptq.Compensation.of_rows([g.T @ g for g in gradients])
+
+    def loss(*slabs):
+        change = gptq.Compensation.of(statistics_of(x)).round(weight, plain, slabs).dequantize()
+        return (torch.block_diag(*gradients) @ (change - weight) @ x.T).square().sum()
+
+    assert loss(*slabs) < 0.5 * loss()
+
+
+@pytest.mark.parametrize(
+    ("methods", "name"),
+    [
+        ("gptq", "fp8-weight"),
+        ("gptq", "int8"),
+        ("awq", "int8"),
+        ("smoothquant+gptq", "int8-w8a8"),
+        ("awq+gptq", "int3"),
+        ("smoothquant", "int5"),
+        ("awq+gptq", "mxfp4"),
+        ("gptq", "nvfp4"),
+        ("smoothquant+gptq", "nvfp4-w4a4"),
+    ],
+)
+def test_methods_go_with_any_format(spiky, samples, methods, name):
+    tokens = random_tokens(100, seed=99)
+    plain, better = (stl.quantize(spiky, s, **samples) for s in (name, f"{name}+{methods}"))
+    weights = [d.root_theta.tensor("blk.1.attn_q.weight") for d in (plain, better)]
+    assert weights[0].storage == weights[1].storage
+    reference = reference_logits(spiky, tokens)
+    assert error(logits(better, tokens), reference) < 0.9 * error(logits(plain, tokens), reference)
 
 
 def test_gptq_makes_up_for_half_of_the_earlier_error():

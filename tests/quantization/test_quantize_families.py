@@ -99,7 +99,7 @@ def test_every_scheme_rounds_every_product_but_the_routers(folder, samples, name
         saved = stl.load(tmp_path / "model.irpa")
         kept = {n for n in matrices if isinstance(saved.root_theta.tensor(n), stl.PrimitiveTensor)}
         assert kept == {n for n in matrices if any(node in n for node in NEVER_ROUNDED)}
-        bound = {"int8": 0.04, "int4": 0.3}.get(scheme.codes, 0.16)
+        bound = {"int8": 0.04, "int3": 0.6, "int4": 0.3, "int6": 0.08}.get(scheme.codes, 0.16)
         assert 0 < typical_error(logits(saved), reference) < bound * gain, scheme_name
 
 

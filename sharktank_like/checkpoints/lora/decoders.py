@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from sharktank_like.bundle.scheme_catalog import SCHEMES
 from sharktank_like.checkpoints.hf.folder import read_generation
 from sharktank_like.checkpoints.lora.adapter import Adapter
 from sharktank_like.checkpoints.lora.changes import Change, merged, merged_stack
@@ -53,9 +52,9 @@ def merge_into_dataset(dataset: Dataset, adapter: Adapter) -> Dataset:
 
 def _refuse_rescaled(model: Model, adapter: Adapter) -> None:
     """Such a base computes the same, but its layers' inputs are not those that the adapter saw."""
-    scheme = SCHEMES.get(str(model.scheme))
+    methods = set(str(model.scheme).split("+"))
     has_factors = any(name.endswith(".premul_input") for name in model.theta.flatten())
-    if has_factors or (scheme and scheme.balancing):
+    if has_factors or methods & {"awq", "smoothquant"}:
         raise InputError(
             f"{adapter.name} cannot be merged into a model whose channels were rescaled, as AWQ "
             "and SmoothQuant do; merge it into the unquantized model, and quantize that"
