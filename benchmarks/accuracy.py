@@ -123,7 +123,8 @@ def main() -> None:
             f"| {seconds:.0f} |",
             flush=True,
         )
-        record(args.record, case, {"bits": bits, "kl": result.kl_divergence})
+        row = {"bits": bits, "kl": result.kl_divergence, "calibrated": options.needs_calibration}
+        record(args.record, case, row)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from sharktank_like.bundle.folder import Bundle
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.llm import open_bundle, open_engine
-from sharktank_like.runtime.perplexity import Perplexity, as_max_kl, measure_perplexity
+from sharktank_like.runtime.perplexity import measure_perplexity
+from sharktank_like.runtime.perplexity_result import Perplexity, as_max_kl
 from sharktank_like.runtime.speed import CallSpeed, Speed, measure_calls, measure_speed
 from sharktank_like.support.arguments import (
     Lora,

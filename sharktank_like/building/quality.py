@@ -14,7 +14,8 @@ from sharktank_like.runtime.calls import Engine
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.eager import EagerEngine
 from sharktank_like.runtime.llm import open_bundle
-from sharktank_like.runtime.perplexity import DEFAULT_WINDOW, Perplexity, as_max_kl, score_windows
+from sharktank_like.runtime.perplexity import DEFAULT_WINDOW, score_windows
+from sharktank_like.runtime.perplexity_result import Perplexity, as_max_kl
 from sharktank_like.support import records
 from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError

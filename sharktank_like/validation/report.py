@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from sharktank_like.runtime.perplexity import Perplexity
+from sharktank_like.runtime.perplexity_result import Perplexity
 from sharktank_like.support.records import added
 
 F32_TOLERANCE = 1e-4
