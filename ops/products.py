@@ -121,7 +121,7 @@ def fused_linear(
 
 
 def _product(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """`x @ matrix.T`. For a few rows, a CPU's BLAS is up to 3 times as fast with them second."""
+    """`x @ matrix.T`. For a few rows, a CPU's BLAS is faster with them second."""
     rows = math.prod(x.shape[:-1])
     if x.is_cpu and isinstance(rows, int) and 4 <= rows <= 64:
         return (matrix @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])

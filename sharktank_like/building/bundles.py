@@ -30,6 +30,7 @@ from sharktank_like.support import records
 from sharktank_like.support.arguments import Lora, as_path, as_texts, take_options
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
+from sharktank_like.support.reporting import logger
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.validation.bundles import validate_and_record
 from sharktank_like.validation.report import Report
@@ -78,12 +79,12 @@ def build(
         steps = Steps(folder, earlier=output)
         dataset = load(source, lora=adapters)
         gate = QualityGate.of(dataset, quantization, quality)
-        model, origin = prepare(source, dataset, quantization, steps, adapters)
+        model, origin, recipe = prepare(source, dataset, quantization, steps, adapters)
         bundle = _export(steps, model, origin, export)
         require_room(folder, output)
         tokens = choose_prompt(bundle, prompt)
         compile_step(steps, bundle, flags)
-        report = _validate(steps, bundle, model, tokens, placement)
+        report = replace(_validate(steps, bundle, model, tokens, placement), recipe=recipe)
         if gate is not None and report.passed:
             report = replace(report, quality=gate.measure(steps, bundle, model, placement))
         finish(steps, bundle, output, report)
@@ -107,7 +108,9 @@ def export(
             model, origin = prepare_shapes(source, quantization, adapters)
         else:
             dataset = load(source, lora=adapters)
-            model, origin = prepare(source, dataset, quantization, steps, adapters)
+            model, origin, recipe = prepare(source, dataset, quantization, steps, adapters)
+            if recipe is not None:
+                logger.info("%s", recipe)
         return finish(steps, _export(steps, model, origin, options), output)
 
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from sharktank_like.building.steps import Steps
 from sharktank_like.bundle import folder as bundle
 from sharktank_like.bundle.manifest import Origin
-from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.bundle.quantize_options import BitsRecipe, QuantizeOptions
 from sharktank_like.checkpoints.lora.bases import split_source
 from sharktank_like.checkpoints.shapes import load_shapes
 from sharktank_like.checkpoints.sources import Source, with_adapters
 from sharktank_like.models.decoder import Model
+from sharktank_like.quantization.report import QuantizationReport
 from sharktank_like.quantization.schemes import apply_scheme, with_default_scheme
+from sharktank_like.support import records
 from sharktank_like.support.arguments import Lora
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.files import PathLike
@@ -25,25 +28,28 @@ def prepare(
     quantization: QuantizeOptions,
     steps: Steps,
     adapters: Sequence[PathLike] = (),
-) -> tuple[Model, Origin]:
+) -> tuple[Model, Origin, BitsRecipe | None]:
     """Quantizes what `source` loaded as. A result that it cannot give again stays in the bundle."""
     lora = names_of_adapters(adapters)
     quantization, fingerprint = with_default_scheme(quantization, dataset), dataset.fingerprint()
     if not isinstance(source, Dataset) and not quantization.needs_calibration:
         origin = Origin(name_of_source(source), fingerprint, quantization, lora)
-        return Model.of(apply_scheme(dataset, quantization)), origin
+        return Model.of(apply_scheme(dataset, quantization)), origin, None
 
     path = steps.folder / bundle.DATASET
 
-    def quantize() -> str:
-        apply_scheme(dataset, quantization).save(path)
-        return Dataset.load(path).fingerprint()
+    def quantize() -> dict[str, Any]:
+        apply_scheme(dataset, quantization, report := QuantizationReport()).save(path)
+        recipe = report.recipe and records.to_json(report.recipe)
+        return {"fingerprint": Dataset.load(path).fingerprint(), "recipe": recipe}
 
     file = quantization.needs_calibration and quantization.calibration
     samples = file and bundle.digest_of(Path(file))
     inputs = fingerprint, dataset.properties.get(NAME), quantization, samples
     kept = steps.run("Quantizing", inputs, quantize)
-    return Model.of(Dataset.load(path)), Origin(None, kept, QuantizeOptions("none"), lora)
+    origin = Origin(None, kept["fingerprint"], QuantizeOptions("none"), lora)
+    recipe = kept["recipe"] and records.from_json(BitsRecipe, kept["recipe"], bundle.STEPS)
+    return Model.of(Dataset.load(path)), origin, recipe
 
 
 def prepare_shapes(

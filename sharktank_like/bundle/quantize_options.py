@@ -1,5 +1,6 @@
 """What to quantize, and how. The commands read this without importing torch."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -140,6 +141,19 @@ class ModuleQuantizeOptions(QuantizeOptions):
             if value is not None and value is not False:
                 raise InputError(f"{option} does not apply to a torch module: {reason}")
         super().__post_init__()
+
+
+@dataclass(frozen=True)
+class BitsRecipe:
+    """What `--target-bits` chose."""
+
+    bits_per_weight: float
+    flags: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return (
+            f"The recipe, at {self.bits_per_weight:.3f} bits a weight:\n  {shlex.join(self.flags)}"
+        )
 
 
 def _has_int8_inputs(scheme: Scheme) -> bool:

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from sharktank_like.bundle.quantize_options import QuantizeOptions
+from sharktank_like.bundle.quantize_options import BitsRecipe, QuantizeOptions
 from sharktank_like.bundle.scheme_catalog import INT4, split_name
 from sharktank_like.models.decoder import Model
-from sharktank_like.quantization.report import Recipe
 from sharktank_like.quantization.rounding import round_weight
 from sharktank_like.quantization.selection import plan_schemes
 from sharktank_like.quantization.sensitivity import costs_of
@@ -36,7 +35,7 @@ def costs_at_4_bits(
 
 def allocate(
     model: Model, options: QuantizeOptions, costs: Mapping[str, float]
-) -> tuple[QuantizeOptions, Recipe]:
+) -> tuple[QuantizeOptions, BitsRecipe]:
     """From the fewest bits, takes the step with the most gain per bit for as long as one fits."""
 
     def weight_of(node: str) -> InferenceTensor:
@@ -74,7 +73,7 @@ def allocate(
 
 def _as_options(
     options: QuantizeOptions, formats: Mapping[str, str], bits: float
-) -> tuple[QuantizeOptions, Recipe]:
+) -> tuple[QuantizeOptions, BitsRecipe]:
     """The scheme is the commonest format in groups, so that the flags for groups still apply."""
     counts = Counter(formats.values())
     usual = max(_FORMATS[:-1], key=lambda name: counts[name])
@@ -82,7 +81,7 @@ def _as_options(
     own = [f"{node}={_named(options, name)}" for node, name in formats.items() if name != usual]
     overrides = (*own, *options.override)
     flags = ("--scheme", scheme, *(word for entry in overrides for word in ("--override", entry)))
-    return replace(options, scheme=scheme, override=overrides, target_bits=None), Recipe(
+    return replace(options, scheme=scheme, override=overrides, target_bits=None), BitsRecipe(
         bits, flags
     )
 

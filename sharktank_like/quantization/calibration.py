@@ -107,9 +107,8 @@ class _Calibrator:
         for shared in subgraph.inputs:
             for node in (reader for reader in shared.readers if reader in plan):
                 peers = [tensors[f"{peer}.weight"] for peer in peers_of(node, shared.readers, plan)]
-                name, guidance = subgraph.prefix + node, self._calibration.guidance
-                fishers = guidance.fishers(name, rescaling.of_outputs.get(node)) if guidance else []
-                fitter = NodeFitter(name, plan[node], report, peers, fishers)
+                fishers = observer.fishers_of(node, rescaling.of_outputs.get(node))
+                fitter = NodeFitter(subgraph.prefix + node, plan[node], report, peers, fishers)
                 weight, factors = tensors[f"{node}.weight"], rescaling.of_inputs.get(node)
                 fitted = fitter.fit(weight, observer.input_of(node, shared.tap), factors)
                 new |= {f"{node}.{key}": leaf for key, leaf in fitted.items()}
@@ -140,8 +139,7 @@ class _Calibrator:
         return {node: plan[prefix + node] for node in subgraph.nodes if prefix + node in plan}
 
     def _observe(self, subgraph: Subgraph, plan: Plan, theta: Theta) -> Observer:
-        guidance = self._calibration.guidance
-        observer = Observer(subgraph, plan, self._device, guidance is not None)
+        observer = Observer(subgraph, plan, self._device, self._calibration.guidance)
         for number, sample in enumerate(self._floats):
             result, float_taps = subgraph.run(sample, theta, self._device)
             if not result.square().sum().isfinite():
@@ -153,8 +151,7 @@ class _Calibrator:
             taps = float_taps
             if self._rounded is not None:
                 taps = subgraph.run(self._rounded[number], theta, self._device)[1]
-            own = {n: guidance.importance(subgraph.prefix + n, number) for n in plan if guidance}
-            observer.add(taps, float_taps, own)
+            observer.add(number, taps, float_taps)
             sample.stream.copy_(result)
         self._floats_are_past = subgraph
         return observer

@@ -90,7 +90,7 @@ class Guidance:
     def importance(self, node: str, sample: int) -> Tensor:
         """The length of the gradient, for each row that the node multiplies."""
         lengths = self._theta.tensor(node, "importance").as_torch()
-        return lengths[self._starts[sample] : self._starts[sample + 1]].flatten()
+        return lengths[self._starts[sample] : self._starts[sample + 1]].flatten().to(best_device())
 
     def fishers(self, node: str, factors: Tensor | None) -> list[Tensor]:
         """For runs of its outputs, once `factors` have divided those. Experts have none."""

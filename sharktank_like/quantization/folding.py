@@ -58,6 +58,7 @@ def find_rescaling(
             shared = next(shared for shared in group if balanced[0] in shared.readers)
             observed, scheme = observer.inputs[shared.tap], plan[balanced[0]]
             weights = [tensors[f"{reader}.weight"] for reader in balanced]
+            by_reader = dict(zip(balanced, weights, strict=True))
             channels = torch.arange(weights[0].shape[-1], device=weights[0].device)
             if (
                 producer is None
@@ -67,6 +68,7 @@ def find_rescaling(
             ):
                 if balanced := [reader for reader in balanced if plan[reader].premultiplies]:
                     factors = find_factors(weights, observed.overall, scheme, channels)
+                    factors = observer.tuned(factors, by_reader, channels)
                     rescaling.of_inputs |= dict.fromkeys(balanced, factors)
                     rescaling.unfolded += balanced
                 continue
@@ -77,6 +79,7 @@ def find_rescaling(
                 factors = torch.stack([find_factors(w, s, scheme, origins) for s, *w in experts])
             else:
                 factors = find_factors(weights, observed.overall, scheme, origins)
+                factors = observer.tuned(factors, by_reader, origins)
             firsts = origins.argsort(stable=True).view(int(origins.max()) + 1, -1)[:, 0]
             rescaling.of_outputs[producer] = factors[..., firsts]
             rescaling.of_inputs |= dict.fromkeys(readers, factors[..., firsts[origins]])

@@ -1,13 +1,13 @@
 """What quantizing did to a model: its size, its layers' errors, and the fallbacks taken."""
 
 import math
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from sharktank_like.bundle.quantize_options import BitsRecipe
 from sharktank_like.support.reporting import format_bytes, track
 from sharktank_like.types.tensors import InferenceTensor
 from sharktank_like.types.theta import Theta
@@ -27,19 +27,6 @@ class LayerError:
     """Relative: of the layer's result on calibration tokens, or without any, of its weight."""
     plain_error: float | None = None
     """What plain rounding would give on those tokens."""
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What `--target-bits` chose."""
-
-    bits_per_weight: float
-    flags: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return (
-            f"The recipe, at {self.bits_per_weight:.3f} bits a weight:\n  {shlex.join(self.flags)}"
-        )
 
 
 @dataclass(frozen=True)
@@ -65,7 +52,7 @@ class QuantizationReport:
     """The layers that took each."""
     unmeasured: dict[str, InferenceTensor] = field(default_factory=dict)
     """By node, the originals of weights that are rounded only when they are read."""
-    recipe: Recipe | None = None
+    recipe: BitsRecipe | None = None
     tuning: list[TuningStage] = field(default_factory=list)
 
     def add(self, record: Mapping[str, Any]) -> None:

@@ -19,6 +19,19 @@ def sink_factors(x: torch.Tensor) -> torch.Tensor:
     return torch.where((lengths > limit) & (limit > 0), limit / lengths, 1)
 
 
+class Reservoir:
+    """Some of the tokens that it is shown, drawn evenly."""
+
+    def __init__(self, size: int, width: int, device: torch.device) -> None:
+        self.tokens, self._size = torch.zeros(0, width, device=device), size
+        self._lots, self._generator = torch.zeros(0), torch.Generator().manual_seed(0)
+
+    def add(self, x: torch.Tensor) -> None:
+        lots = torch.cat([self._lots, torch.rand(len(x), generator=self._generator)])
+        drawn = lots.argsort(stable=True)[: self._size]
+        self._lots, self.tokens = lots[drawn], torch.cat([self.tokens, x])[drawn.to(x.device)]
+
+
 class Statistics:
     def __init__(self, width: int, device: torch.device, *, gram: bool, drift: bool) -> None:
         self.count = 0
@@ -28,9 +41,8 @@ class Statistics:
         """XᵀX."""
         self.drift = torch.zeros(width, width, device=device) if drift else None
         """(F - X)ᵀX, where F is what the float model has in place of X."""
-        self.sample = torch.zeros(0, width, device=device)
-        """A few of the tokens, drawn evenly."""
-        self._lots, self._generator = torch.zeros(0), torch.Generator().manual_seed(0)
+        self._reservoir = Reservoir(_SAMPLE_TOKENS, width, device)
+        self.sample = self._reservoir.tokens
 
     @staticmethod
     def bytes_for(width: int, *, gram: bool) -> int:
@@ -48,7 +60,8 @@ class Statistics:
             return
         self.count += len(x)
         self.amax = torch.maximum(self.amax, x.abs().amax(0))
-        self._draw(x)
+        self._reservoir.add(x)
+        self.sample = self._reservoir.tokens
         weights = sink_factors(x) if importance is None else importance[:, None]
         weighted = x * weights
         self.squares += weighted.square().sum(0)
@@ -67,8 +80,3 @@ class Statistics:
             for sums in (self.gram, self.drift)
         )
         return result
-
-    def _draw(self, x: torch.Tensor) -> None:
-        lots = torch.cat([self._lots, torch.rand(len(x), generator=self._generator)])
-        drawn = lots.argsort(stable=True)[:_SAMPLE_TOKENS]
-        self._lots, self.sample = lots[drawn], torch.cat([self.sample, x])[drawn.to(x.device)]

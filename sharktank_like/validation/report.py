@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from sharktank_like.bundle.quantize_options import BitsRecipe
 from sharktank_like.runtime.perplexity_result import Perplexity
 from sharktank_like.support.records import added
 
@@ -56,6 +57,7 @@ class Report:
     """What passing shows."""
     quality: Perplexity | None = added(None)
     """Of a build that quantized: how far it is from its source."""
+    recipe: BitsRecipe | None = added(None)
 
     @property
     def failures(self) -> list[Check]:
@@ -105,6 +107,7 @@ class Report:
             "caveats": list(self.caveats),
             "checks": checks,
             "quality": self.quality and self.quality.to_json(),
+            "recipe": self.recipe and vars(self.recipe),
         }
 
     def __str__(self) -> str:
@@ -122,7 +125,9 @@ class Report:
         more = [f"({len(left_out)} more failed)"] if left_out else []
         table = [*lines, *more, ""] if len(rows) > 1 else []
         verdict = replace(self, quality=None).verdict()
-        return "\n".join([*table, *self._in_words(), *self.caveats, verdict, *self._quality()])
+        validation = [*table, *self._in_words(), *self.caveats, verdict]
+        recipe = [str(self.recipe), ""] if self.recipe else []
+        return "\n".join([*recipe, *validation, *self._quality()])
 
     def _quality(self) -> list[str]:
         if self.quality is None:

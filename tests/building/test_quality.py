@@ -75,6 +75,8 @@ def test_a_gate_that_cannot_be_applied_is_refused_at_once(llama, tmp_path):
 @pytest.mark.slow
 def test_a_mix_of_bits_builds_and_without_its_device_eager_is_measured(llama, tmp_path):
     sizes = {"calibration_samples": 4, "calibration_length": 16, "target_bits": 6}
-    compiled = stl.build(llama, tmp_path / "cpu", exact=True, bs_decode=[1], **sizes).quality
+    report = stl.build(llama, tmp_path / "cpu", exact=True, bs_decode=[1], **sizes)
+    assert "--override blk." in str(report)
+    assert stl.build(llama, tmp_path / "cpu", exact=True, bs_decode=[1], **sizes) == report
     eager = stl.build(llama, tmp_path / "gpu", target="h100", bs_decode=[1], **sizes).quality
-    assert eager.kl_divergence == pytest.approx(compiled.kl_divergence, rel=0.05)
+    assert eager.kl_divergence == pytest.approx(report.quality.kl_divergence, rel=0.05)

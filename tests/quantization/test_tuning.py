@@ -8,6 +8,7 @@ import sharktank_like as stl
 from sharktank_like.models.decoder import Model
 from sharktank_like.quantization import distilling, tuning
 from sharktank_like.quantization.progress import Progress
+from sharktank_like.quantization.smoothing import NoiseCost, tuned_factors
 from tests.helpers import families
 from tests.helpers.calibrating import kl_between, quantize_with_report, write_samples
 from tests.helpers.common import random_tokens, slow_but
@@ -62,6 +63,25 @@ def test_the_format_stays(name, quick, tmp_path):
     rounded = [name for name, (record, _) in plain.items() if record]
     assert rounded
     assert [tuned[name] for name in rounded] == [plain[name] for name in rounded]
+
+
+def test_tuned_factors_lower_the_error_of_int8_products_where_it_matters():
+    torch.manual_seed(0)
+    x, weight = torch.randn(4000, 256) * torch.randn(256).exp(), torch.randn(48, 256)
+    weight[:8, :64] *= 8
+    usual, int8 = (
+        (x.abs().amax(0) / weight.abs().amax(0)).sqrt(),
+        stl.DynamicScaledQuantizer(dtype=torch.int8),
+    )
+    cost = NoiseCost(weight, x[:2000], [torch.diag((torch.arange(48) < 8).float())])
+
+    def loss(factors):
+        """On other tokens, in the 8 rows that matter, with what GPTQ leaves of their noise."""
+        inputs, rows = x[2000:] / factors, weight[:8] * factors
+        noises = [stl.ops.quantize(side, int8) - side for side in (inputs, rows)]
+        return (noises[0] @ rows.T).square().sum() + 0.3 * (inputs @ noises[1].T).square().sum()
+
+    assert loss(tuned_factors([cost], usual, torch.arange(256))) < 0.95 * loss(usual)
 
 
 def test_a_stage_that_does_harm_is_dropped(one_block, quick, monkeypatch):
