@@ -33,7 +33,7 @@ class Perplexity:
         return f"FAILED: a KL divergence of {self.kl_divergence:.3g} is past {limit}."
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"passed": self.passed}
+        return asdict(self)
 
     def _figures(self) -> list[str]:
         def shown(value: float | None, error: float | None, form: str) -> str:

@@ -99,7 +99,7 @@ def test_build_skips_the_steps_that_have_not_changed(tmp_path, command):
 
     assert skipped() == ""
     before = contents(output) | {"steps.json": None}
-    assert skipped() == "Quantizing Exporting Compiling Validating"
+    assert skipped() == "Quantizing Exporting Compiling Validating Measuring quality"
     assert contents(output) | {"steps.json": None} == before
     assert skipped("--prompt=It") == "Quantizing Exporting Compiling"
     assert skipped("--device-block-count=9") == "Quantizing Compiling"

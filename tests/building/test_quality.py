@@ -58,7 +58,7 @@ def test_perplexity_has_the_gate_too(llama, command, tmp_path):
         return command("perplexity", model, "--text", text, *flags)
 
     failed = run("--baseline", llama, "--max-kl=1e-6", "--json")
-    assert (failed.status, json.loads(failed.out)["passed"]) == (1, False)
+    assert (failed.status, json.loads(failed.out)["max_kl"]) == (1, 1e-6)
     assert run("--baseline", llama, "--max-kl=5").status == 0
     assert "needs a --baseline" in run("--max-kl=5").err
     assert "a finite number from 0 up" in run("--baseline", llama, "--max-kl=-1").err

@@ -338,7 +338,7 @@ def test_patterns_and_quantizing_again(caplog):
         ("fp8", {"override": {"1": "int8"}}, "'1' matches no layer that can be"),
         ("fp8", {"exclude": ["*"]}, "every linear layer is excluded"),
         ("fp8", {"exlude": ["0"]}, "did you mean 'exclude'"),
-        (None, {"group_size": 8}, "4-bit schemes"),
+        (None, {"group_size": 8}, "integers in groups"),
         ("awq", {}, "awq takes its scales from example inputs"),
         ("awq", {"calibration": "text.txt"}, "calibration should be example inputs"),
         ("awq", {"calibration": ["some text"]}, "example 1 should be a tensor"),

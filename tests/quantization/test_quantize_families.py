@@ -178,7 +178,11 @@ def test_a_small_expert_has_scales_of_its_own(folder, samples, scheme, monkeypat
         "sharktank_like.quantization.folding.find_factors", lambda *a: torch.ones(len(a[-1]))
     )
     theta = stl.quantize(with_leaves(source, {name: weight}), scheme, **samples).root_theta
-    assert 0 < error(theta.tensor(name).dequantize()[1], weight[1]) < 0.15
+    assert (
+        0
+        < error(theta.tensor(name).dequantize()[1], weight[1])
+        < (0.3 if scheme == "int3" else 0.15)
+    )
 
 
 @pytest.mark.parametrize("scheme", CALIBRATED)

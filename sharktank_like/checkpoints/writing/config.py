@@ -7,7 +7,13 @@ from sharktank_like.models.families import FAMILIES, known_families
 from sharktank_like.models.families.blocks import with_attention, with_blocks
 from sharktank_like.models.families.family import Writer
 from sharktank_like.models.families.settings import Options, Settings
-from sharktank_like.models.families.translation import Translation, biased_in, pattern_of
+from sharktank_like.models.families.translation import (
+    PREDICTS_AHEAD,
+    SHARES_KEYS,
+    Translation,
+    biased_in,
+    pattern_of,
+)
 from sharktank_like.models.layers import Block, Rotary
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
@@ -65,13 +71,15 @@ def _stated_config(
 
 
 def _translated(config: Options, biased: set[str]) -> Translation | None:
-    """None if its family refuses the config, or expects other biases."""
+    """None if its family refuses the config, or expects other biases or tensors that we lack."""
     try:
         translation = FAMILIES[config["model_type"]](Settings(config, "the config to write"))
     except InputError:
         return None
     present = set(map(pattern_of, translation.decoder.nodes()))
-    return translation if present.intersection(translation.biased) == biased else None
+    lacks_tensors = set(translation.skipped.values()) - {PREDICTS_AHEAD, SHARES_KEYS}
+    fits = present.intersection(translation.biased) == biased and not lacks_tensors
+    return translation if fits else None
 
 
 def _unscaled(decoder: Decoder) -> Decoder:
