@@ -29,7 +29,7 @@ from sharktank_like.types.planes import Plane
 from sharktank_like.types.tensors import InferenceTensor, PrimitiveTensor
 from sharktank_like.types.theta import Theta
 
-_RATE = 8e-3
+_RATE = 2e-3
 """Times the root of the KL divergence, which is about the size of the errors to make up for."""
 _MOMENTUM, _SQUARES_MOMENTUM = 0.8, 0.95
 _TOKENS_PER_STEP = 512

@@ -101,7 +101,7 @@ def test_tuned_scales_undo_an_error_that_scales_can(one_block, quick, tmp_path):
     samples = [random_tokens(32, seed) for seed in range(40)]
     teacher = distilling.Teacher(model, samples, torch.float32)
     student, plan = replace(model, theta=theta), {"blk.0.ffn_down": None}
-    tuned = distilling.distill(student, plan, teacher, 0.5, Progress(tmp_path))
+    tuned = distilling.distill(student, plan, teacher, 8, Progress(tmp_path))
     assert teacher.kl_of(tuned) < 0.3 * teacher.kl_of(theta)
 
 
