@@ -10,6 +10,7 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.bundle.scheme_catalog import Scheme
+from sharktank_like.quantization.gptq import left_by_gptq
 from sharktank_like.quantization.grids import GridFitter, layout_for
 from sharktank_like.quantization.rounding import input_quantizer, round_weight
 from sharktank_like.quantization.statistics import Statistics
@@ -28,6 +29,8 @@ def find_factors(
     ones, weights = torch.ones_like(statistics.amax), [w.flatten(0, -2) for w in weights]
     if statistics.count == 0:
         return ones
+    if scheme.balances_by_gram and scheme.compensates:
+        statistics = left_by_gptq(statistics)
     propose = _awq_candidates if scheme.balancing == "awq" else _smoothing_candidates
     candidates = [ones, *map(_centered, propose(weights, statistics, origins))]
     loss = _loss_by_gram if scheme.balances_by_gram else _loss_on_samples

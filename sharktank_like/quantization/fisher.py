@@ -17,13 +17,14 @@ from sharktank_like import ops
 from sharktank_like.models.decoder import Model
 from sharktank_like.quantization.passes import Seed, Weights, backward, fast_dtype, multiply
 from sharktank_like.quantization.progress import Progress
-from sharktank_like.quantization.statistics import sink_factors
+from sharktank_like.quantization.statistics import sink_factors, tempering
 from sharktank_like.quantization.subgraphs import Tensors, best_device, subgraphs_of
 from sharktank_like.support.reporting import track
 from sharktank_like.types.dataset import Dataset
 from sharktank_like.types.theta import Theta
 
 _SLAB_ROWS = 2048
+_FISHER_POWER = 0.5
 _COHERENT_TOKENS = 32
 """Errors of neighbouring tokens add up before they are squared. Longer runs would be noisier."""
 
@@ -112,7 +113,8 @@ def _measure(
             return
         lengths[node].append(gradient[0].norm(dim=-1).cpu())
         if experts is None and node != "output":  # an expert sees too few tokens, as does a word
-            rows = (gradient[0] * (x[0].norm(dim=1, keepdim=True) * sink_factors(x[0]))).to(dtype)
+            rows = gradient[0] * (x[0].norm(dim=1, keepdim=True) * sink_factors(x[0]))
+            rows = (rows * tempering(rows.norm(dim=1, keepdim=True), _FISHER_POWER)).to(dtype)
             for number, slab in enumerate(rows.tensor_split(-(-rows.shape[1] // _SLAB_ROWS), 1)):
                 name, product = f"{node}.fisher{number}", (slab.T @ slab).float()
                 sums[name] = sums[name].add_(product) if name in sums else product

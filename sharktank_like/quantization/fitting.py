@@ -22,6 +22,9 @@ from sharktank_like.types.planes import Plane
 from sharktank_like.types.quantizers import Quantizer
 from sharktank_like.types.tensors import InferenceTensor, Leaf, PrimitiveTensor, stack
 
+_LARGEST_TRIED_GROUP = 128
+"""GPTQ tries several grids for a group up to this size. Past it, they would differ too little."""
+
 
 @dataclass(frozen=True)
 class NodeFitter:
@@ -99,7 +102,9 @@ class NodeFitter:
             self.report.fall_back(label, "plain rounding of the columns whose input was always 0")
         if fitter is not None and not self.scheme.compensates:
             return _clipped(weight, fitter, damped_gram(statistics)), weight
-        compensation, slabs = Compensation.of(statistics), Compensation.of_rows(self.fishers)
+        size = fitter and fitter.group_size(weight.shape[1])
+        group = size if size and size <= _LARGEST_TRIED_GROUP else None
+        compensation, slabs = Compensation.of(statistics, group), Compensation.of_rows(self.fishers)
         if compensation is None or slabs is None:
             self.report.fall_back(label, "plain rounding, as its XᵀX could not be factorized")
             return self._plain(weight, fitter, peers), weight
@@ -107,6 +112,8 @@ class NodeFitter:
         if fitter is None:
             # Peers must agree on a global scale, so that comes from the weights as they were.
             like = self._plain(weight if self.scheme.codes == NVFP4 else goal, None, peers)
+        elif group:
+            return compensation.round_groups(goal, fitter, slabs), goal
         else:
             like = _clipped(goal, fitter, torch.diag(compensation.column_costs))
         return compensation.round(goal, like, slabs), goal

@@ -6,28 +6,35 @@ Given the Fisher matrix of the layer's outputs, rows likewise make up for the ro
 after Tseng et al., "Model-Preserving Adaptive Rounding" (YAQA, 2025).
 """
 
-from collections.abc import Sequence
+import copy
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from sharktank_like.quantization.grids import Grid, GridFitter
 from sharktank_like.quantization.recoding import Recoder
+from sharktank_like.quantization.rounding import grouped_tensor
 from sharktank_like.quantization.statistics import Statistics
 from sharktank_like.types.planar import PlanarQuantizedTensor
 
-_LEAST_DAMPING = 0.01
+_LEAST_DAMPING = 0.03
 _DRIFT_SHARE = 0.5
 """How much of the earlier blocks' error is made up for. All of it would fit the sample's noise."""
 _BATCH_COLUMNS = 64
-_ROW_TURNS = 4
+_ROW_TURNS = 8
 """Rows are rounded in this many turns. One at a time would gain little more."""
-_ROW_DAMPING = 0.5
+_ROW_DAMPING = 0.2
+
+_RoundRun = Callable[[slice, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+"""From a run of the order, the numbers of some rows and their values, to what `_sweep` gives."""
 
 
 def damped_gram(statistics: Statistics) -> torch.Tensor:
     """XᵀX with a stronger diagonal: the fewer tokens per channel, the less the rest is trusted."""
     assert statistics.gram is not None
-    share = _LEAST_DAMPING + len(statistics.gram) / (8 * max(statistics.count, 1))
+    share = _LEAST_DAMPING + len(statistics.gram) / (2 * max(statistics.count, 1))
     return _damped(statistics.gram, share)
 
 
@@ -44,30 +51,44 @@ class Compensation:
     """The columns, from the largest input to the smallest."""
     spread: torch.Tensor
     """In that order, the upper triangular U for which UᵀU is the inverse of XᵀX."""
+    runs: Sequence[slice] = ()
+    """Of the order. A run's errors reach the later runs all at once."""
 
     @classmethod
-    def of(cls, statistics: Statistics) -> "Compensation | None":
-        """None if XᵀX cannot be factorized."""
-        return cls._of_matrix(damped_gram(statistics))
+    def of(cls, statistics: Statistics, group: int | None = None) -> "Compensation | None":
+        """None if XᵀX cannot be factorized. With a `group`'s size, each run is one group."""
+        gram = damped_gram(statistics)
+        if group is None:
+            return cls._in_runs(gram, _largest_first(gram.diagonal()).split(_BATCH_COLUMNS))
+        sizes = gram.diagonal().split(group)
+        groups = _largest_first(torch.stack([size.mean() for size in sizes])).tolist()
+        return cls._in_runs(gram, [n * group + _largest_first(sizes[n]) for n in groups])
 
     @classmethod
     def of_rows(cls, fishers: Sequence[torch.Tensor]) -> "list[Compensation] | None":
-        """One for each run of rows, whose `order` has their numbers in the whole weight."""
+        """One for each slab of rows, whose `order` has their numbers in the whole weight."""
         slabs, start = [], 0
         for fisher in fishers:
-            if (slab := cls._of_matrix(_damped(fisher, _ROW_DAMPING))) is None:
+            damped = _damped(fisher, _ROW_DAMPING)
+            turns = _largest_first(damped.diagonal()).tensor_split(_ROW_TURNS)
+            if (slab := cls._in_runs(damped, turns)) is None:
                 return None
-            slabs.append(cls(start + slab.order, slab.spread))
+            slabs.append(cls(start + slab.order, slab.spread, slab.runs))
             start += len(fisher)
         return slabs
 
     @classmethod
-    def _of_matrix(cls, gram: torch.Tensor) -> "Compensation | None":
-        rising = gram.diagonal().argsort(stable=True)
+    def _in_runs(cls, gram: torch.Tensor, runs: Sequence[torch.Tensor]) -> "Compensation | None":
+        rising, ends = (
+            torch.cat(list(runs)).flip(0),
+            itertools.accumulate(map(len, runs), initial=0),
+        )
         lower, failed = torch.linalg.cholesky_ex(gram[rising][:, rising])
         identity = torch.eye(len(gram), device=gram.device)
         spread = torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1)
-        return None if failed or not spread.isfinite().all() else cls(rising.flip(0), spread)
+        if failed or not spread.isfinite().all():
+            return None
+        return cls(rising.flip(0), spread, [slice(*pair) for pair in itertools.pairwise(ends)])
 
     def corrected(self, weight: torch.Tensor, statistics: Statistics) -> torch.Tensor:
         """Moves `weight` so that, from the quantized model's input, it gives the float result."""
@@ -88,31 +109,94 @@ class Compensation:
         slabs: Sequence["Compensation"] = (),
     ) -> PlanarQuantizedTensor:
         """With the format and the scales of `like`. `slabs` is what `of_rows` gave."""
-        recoder, columns = Recoder(like, weight.device), weight.T[self.order].contiguous()
+        recoder = Recoder(like, weight.device)
+
+        def round_run(
+            run: slice, rows: torch.Tensor, values: torch.Tensor
+        ) -> tuple[torch.Tensor, torch.Tensor]:
+            return self._sweep(run, values, recoder.part(self.order[run], rows).nearest)
+
+        return recoder.holding(self._rounded(weight, round_run, slabs))
+
+    def round_groups(
+        self, weight: torch.Tensor, fitter: GridFitter, slabs: Sequence["Compensation"] = ()
+    ) -> PlanarQuantizedTensor:
+        """Where runs are groups. Each is rounded onto several grids, and keeps its best."""
+        size = fitter.group_size(weight.shape[1])
+        scale, zero = weight.new_empty(2, len(weight), len(self.runs), 1)
+
+        def round_run(
+            run: slice, rows: torch.Tensor, values: torch.Tensor
+        ) -> tuple[torch.Tensor, torch.Tensor]:
+            grids = fitter.candidates(*values.aminmax(dim=0))
+            copies = values[:, None].expand(-1, len(grids.scale), -1)
+            rounded, errors = self._sweep(run, copies, lambda column, _: grids.nearest(column))
+            costs = torch.tensordot(self.spread.diagonal()[run] ** -2, errors.square(), 1)
+            best = costs.argmin(0), torch.arange(len(rows), device=rows.device)
+            place = rows, self.order[run.start] // size, 0
+            scale[place], zero[place] = grids.scale[best], grids.zero[best]
+            return rounded[:, *best], errors[:, *best]
+
+        rounded, grid = (
+            self._rounded(weight, round_run, slabs),
+            Grid(scale, zero, fitter.largest_code),
+        )
+        return grouped_tensor(fitter.codes(rounded.T, grid).contiguous(), grid, fitter)
+
+    def _rounded(
+        self, weight: torch.Tensor, round_run: _RoundRun, slabs: Sequence["Compensation"]
+    ) -> torch.Tensor:
+        """Transposed, so that a column is contiguous."""
+        columns = weight.T[self.order].contiguous()
         if not slabs:
-            self._round_columns(columns, recoder)
-        for turn in range(_ROW_TURNS if slabs else 0):
-            spans = [[len(s.order) * t // _ROW_TURNS for t in (turn, turn + 1)] for s in slabs]
-            own = [slab.order[start:stop] for slab, (start, stop) in zip(slabs, spans, strict=True)]
+            rows = torch.arange(len(weight), device=weight.device)
+            columns = self._round_rows(columns, rows, round_run)
+        for turn in zip(*(slab.runs for slab in slabs), strict=True):
+            own = [slab.order[run] for slab, run in zip(slabs, turn, strict=True)]
             rows = torch.cat(own)
-            rounded = self._round_columns(columns[:, rows], recoder.of_rows(rows))
+            rounded = self._round_rows(columns[:, rows], rows, round_run)
             errors = (rounded - columns[:, rows]).split(list(map(len, own)), 1)
             columns[:, rows] = rounded
-            for slab, (start, stop), error in zip(slabs, spans, errors, strict=True):
-                pivots, rest = slab.spread[start:stop, start:stop], slab.spread[start:stop, stop:]
+            for slab, run, error in zip(slabs, turn, errors, strict=True):
+                pivots, rest = slab.spread[run, run], slab.spread[run, run.stop :]
                 shares = torch.linalg.solve_triangular(pivots, rest, upper=True)
-                columns[:, slab.order[stop:]] += error @ shares
-        return recoder.holding(columns[self.order.argsort()])
+                columns[:, slab.order[run.stop :]] += error @ shares
+        return columns[self.order.argsort()]
 
-    def _round_columns(self, columns: torch.Tensor, recoder: Recoder) -> torch.Tensor:
+    def _round_rows(
+        self, columns: torch.Tensor, rows: torch.Tensor, round_run: _RoundRun
+    ) -> torch.Tensor:
         """In place."""
-        order, shares = self.order.tolist(), self.spread / self.spread.diagonal()[:, None]
-        for start in range(0, len(columns), _BATCH_COLUMNS):
-            stop = min(start + _BATCH_COLUMNS, len(columns))
-            errors = torch.empty_like(columns[start:stop])
-            for done, index in enumerate(range(start, stop)):
-                column = columns[index].addmv_(errors[:done].T, shares[start:index, index])
-                torch.sub(recoder.nearest(column, order[index]), column, out=errors[done])
-            columns[start:stop] += errors
-            columns[stop:].addmm_(shares[start:stop, stop:].T, errors)
+        for run in self.runs if len(rows) else ():
+            columns[run], errors = round_run(run, rows, columns[run])
+            columns[run.stop :].addmm_(self._shares(run)[:, run.stop :].T, errors)
         return columns
+
+    def _sweep(
+        self, run: slice, values: torch.Tensor, nearest: Callable[[torch.Tensor, int], torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Rounds a run's columns in turn. Also gives how far rounding moved each."""
+        rounded, shares = values.clone(memory_format=torch.contiguous_format), self._shares(run)
+        errors = torch.empty_like(rounded)
+        for done, column in enumerate(rounded):
+            column.view(-1).addmv_(errors[:done].flatten(1).T, shares[:done, run.start + done])
+            torch.sub(nearest(column, done), column, out=errors[done])
+        return rounded.add_(errors), errors
+
+    def _shares(self, run: slice) -> torch.Tensor:
+        """How much of each of these columns' errors every column takes."""
+        return self.spread[run] / self.spread.diagonal()[run, None]
+
+
+def left_by_gptq(statistics: Statistics) -> Statistics:
+    """Those of inputs on which plain rounding costs what GPTQ's does on the real ones."""
+    if (compensation := Compensation.of(statistics)) is None:
+        return statistics
+    left = copy.copy(statistics)
+    left.squares = compensation.column_costs
+    left.gram = torch.diag(left.squares)
+    return left
+
+
+def _largest_first(sizes: torch.Tensor) -> torch.Tensor:
+    return sizes.argsort(stable=True).flip(0)

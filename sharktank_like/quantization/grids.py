@@ -14,7 +14,8 @@ from sharktank_like.types.quantizers import SMALLEST_SCALE
 _DEFAULT_GROUPS = (128, 64, 32)
 _SMALLEST_SCALES = {torch.float16: 2.0**-24, torch.float32: SMALLEST_SCALE}
 _F16_WEIGHTS = (2.0**-13, 2.0**18)
-_SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.775, 0.7)
+_SHRINKS = (1.04, 1.0, 0.96, 0.92, 0.87, 0.8, 0.7)
+"""Of either end of a range. Even a wider grid may happen to lie closer to the weights."""
 _SEARCH_ELEMENTS = 2**14
 
 
@@ -88,20 +89,23 @@ class GridFitter:
         scale, zero = (torch.cat(planes) for planes in zip(*parts, strict=True))
         return Grid(scale, zero, self.largest_code)
 
+    def candidates(self, low: torch.Tensor, high: torch.Tensor) -> Grid:
+        """Along a new first axis, the grids to try for groups with these extremes."""
+        pairs = itertools.product(_SHRINKS, repeat=2)
+        kept = [pair for pair in pairs if self.layout.has_zero or pair[0] == pair[1]]
+        low_shrink, high_shrink = low.new_tensor(kept).T.view(2, -1, *[1] * low.dim())
+        return self._between(low * low_shrink, high * high_shrink)
+
     def _search(
         self, weight: torch.Tensor, gram: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Group by group, each choosing in view of the errors that the others have by then."""
-        pairs = itertools.product(_SHRINKS, repeat=2)
-        kept = [pair for pair in pairs if self.layout.has_zero or pair[0] == pair[1]]
-        low_shrink, high_shrink = weight.new_tensor(kept).T[..., None, None]
         errors, size = self.rounded(weight) - weight, self.group_size(weight.shape[1])
         rows, scales, zeros = torch.arange(len(weight), device=weight.device), [], []
         for start in range(0, weight.shape[1], size):
             own = slice(start, start + size)
             values = weight[:, own].contiguous()
-            low, high = values.aminmax(dim=1, keepdim=True)
-            candidates = self._between(low * low_shrink, high * high_shrink)
+            candidates = self.candidates(*values.aminmax(dim=1, keepdim=True))
             tried = candidates.nearest(values).sub_(values)
             errors[:, own] = 0
             from_others = 2 * errors @ gram[:, own]

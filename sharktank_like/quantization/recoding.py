@@ -29,11 +29,11 @@ class Recoder:
         if isinstance(layout, GroupedLayout):
             self._zero = spread("zero") if layout.has_zero else spread("zero") * layout.center
 
-    def of_rows(self, rows: torch.Tensor) -> "Recoder":
+    def part(self, columns: torch.Tensor, rows: torch.Tensor) -> "Recoder":
         """For `nearest`."""
         part = copy.copy(self)
-        part._scale = self._scale[:, rows]
-        part._zero = None if self._zero is None else self._zero[:, rows]
+        part._scale = self._scale[columns][:, rows]
+        part._zero = None if self._zero is None else self._zero[columns][:, rows]
         return part
 
     def nearest(self, values: torch.Tensor, column: int) -> torch.Tensor:

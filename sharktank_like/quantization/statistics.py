@@ -10,6 +10,12 @@ _LONGEST_TOKEN = 8.0
 
 Attention sinks are up to thousands of times longer, and would decide everything by themselves.
 """
+_GUIDED_POWER = 0.7
+
+
+def tempering(lengths: torch.Tensor, power: float) -> torch.Tensor:
+    """What takes each length to a lower power, so that a few tokens do not make up a whole sum."""
+    return torch.where(lengths > 0, lengths ** (power - 1), 0)
 
 
 def sink_factors(x: torch.Tensor) -> torch.Tensor:
@@ -55,14 +61,17 @@ class Statistics:
         in_float_model: torch.Tensor | None = None,
         importance: torch.Tensor | None = None,
     ) -> None:
-        """The first two are [tokens, width]. In sums, `importance` multiplies each token."""
+        """The first two are [tokens, width]. In sums, `importance` weighs each token."""
         if len(x) == 0:
             return
         self.count += len(x)
         self.amax = torch.maximum(self.amax, x.abs().amax(0))
         self._reservoir.add(x)
         self.sample = self._reservoir.tokens
-        weights = sink_factors(x) if importance is None else importance[:, None]
+        if importance is None:
+            weights = sink_factors(x)
+        else:
+            weights = (importance * tempering(importance * x.norm(dim=1), _GUIDED_POWER))[:, None]
         weighted = x * weights
         self.squares += weighted.square().sum(0)
         if self.gram is not None:

@@ -8,7 +8,7 @@ import torch
 import sharktank_like as stl
 from sharktank_like.bundle.scheme_catalog import FORMATS, SCHEMES
 from sharktank_like.quantization import gptq
-from sharktank_like.quantization.grids import GridFitter
+from sharktank_like.quantization.grids import Grid, GridFitter
 from sharktank_like.quantization.rounding import grouped_tensor, round_weight
 from sharktank_like.quantization.statistics import Statistics
 from sharktank_like.types.layouts import GroupedLayout
@@ -167,6 +167,41 @@ def test_gptq_lowers_the_error_in_every_format_and_changes_only_codes(name):
     assert got < 0.8 * other
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_each_group_keeps_the_grid_on_which_gptq_loses_least(symmetric):
+    """With one group to a row, every grid can be tried by itself."""
+    fitter = GridFitter(GroupedLayout(4, 32, center=8), torch.float16) if symmetric else FITTER
+    statistics, weight = statistics_of(correlated(400, 32)), torch.randn(50, 32)
+    compensation, gram = gptq.Compensation.of(statistics, 32), gptq.damped_gram(statistics)
+
+    def losses(rounded):
+        change = rounded.dequantize() - weight
+        return (change @ gram * change).sum(1)
+
+    grids, tried = fitter.candidates(*fitter.grouped(weight).aminmax(dim=2, keepdim=True)), []
+    for scale, zero in zip(grids.scale, grids.zero, strict=True):
+        grid = Grid(scale, zero, 15)
+        like = grouped_tensor(fitter.codes(weight, grid), grid, fitter)
+        tried.append(losses(compensation.round(weight, like)))
+    best = losses(compensation.round_groups(weight, fitter))
+    assert torch.allclose(best, torch.stack(tried).amin(0), rtol=1e-3)
+
+
+@pytest.mark.parametrize("slab_rows", [(), (40, 50), (3, 87)])
+def test_trying_grids_beats_fixed_ones_with_a_short_group_too(slab_rows):
+    torch.manual_seed(0)
+    x, weight = torch.randn(2000, 100) + torch.randn(2000, 1), torch.randn(90, 100)
+    statistics = statistics_of(x)
+    slabs = gptq.Compensation.of_rows([torch.eye(rows) for rows in slab_rows])
+    grid = FITTER.spanning(weight)
+    like = grouped_tensor(FITTER.codes(weight, grid), grid, FITTER)
+    fixed = gptq.Compensation.of(statistics).round(weight, like, slabs)
+    tried = gptq.Compensation.of(statistics, 32).round_groups(weight, FITTER, slabs)
+    assert (tried.layout, tried.plane_types) == (like.layout, like.plane_types)
+    got, other = (error(x @ t.dequantize().T, x @ weight.T) for t in (tried, fixed))
+    assert got < 0.95 * other
+
+
 def test_rows_make_up_for_each_other_where_their_outputs_are_alike():
     x, weight = correlated(2000, 64), torch.randn(90, 64)
     gradients = [torch.randn(500, 4) @ torch.randn(4, size) for size in (40, 50)]
@@ -203,14 +238,15 @@ def test_methods_go_with_any_format(spiky, samples, methods, name):
     assert error(logits(better, tokens), reference) < 0.9 * error(logits(plain, tokens), reference)
 
 
-def test_gptq_makes_up_for_half_of_the_earlier_error():
+def test_gptq_makes_up_for_half_of_the_earlier_error(monkeypatch):
+    monkeypatch.setattr(gptq, "damped_gram", lambda statistics: statistics.gram)
     torch.manual_seed(0)
     x, weight = torch.randn(4000, 24) * (1 + torch.rand(24)), torch.randn(10, 24)
     in_float_model = x + 0.1 * x @ torch.randn(24, 24)
     statistics = statistics_of(x, in_float_model)
     best = torch.linalg.lstsq(x, in_float_model @ weight.T).solution.T
     corrected = gptq.Compensation.of(statistics).corrected(weight, statistics)
-    assert error(corrected - weight, (best - weight) / 2) < 0.05
+    assert error(corrected - weight, (best - weight) / 2) < 1e-3
 
 
 def test_clipping_lowers_every_rows_error():
