@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from sharktank_like.runtime.session import Program
 from sharktank_like.runtime.transfers import TYPES, Array, Transfers
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
+from sharktank_like.support.reporting import notice
 from sharktank_like.types.dtypes import parse_dtype
 from sharktank_like.types.planes import Plane, raw_bytes
 
@@ -56,7 +58,8 @@ class ModuleRunner:
             command.append(f"--input={tensor_type}=@{port.name}.bin")
         command += [f"--output=@{number}.bin" for number in range(len(signature.results))]
 
-        run = subprocess.run(
+        call = partial(
+            subprocess.run,
             command,
             cwd=folder,
             env=self.devices.environment(folder),
@@ -64,6 +67,12 @@ class ModuleRunner:
             text=True,
             errors="replace",
         )
+        run = call()
+        has_results = (folder / f"{len(signature.results) - 1}.bin").exists()
+        if run.returncode < 0 and has_results and len(self.devices.numbers) > 1:
+            # Now and then it closes a device while another's worker still holds a buffer of it.
+            notice(f"iree-run-module crashed while it closed its devices, so {entry} is run again")
+            run = call()
         if run.returncode != 0:
             reason = run.stderr.strip()[:600] or f"status {run.returncode}"
             raise InputError(f"iree-run-module could not run {entry} of {self.vmfb}: {reason}")
