@@ -12,7 +12,7 @@ STYLES = {
     "--tune": {"color": "#0a7d3b", "marker": "D"},
     "llama.cpp, with an importance matrix": {"color": "#d9772b", "marker": "s"},
 }
-LINE_HEIGHT = 1.125
+LINE_HEIGHT = 1.14
 """Of a label, as a factor on the logarithmic axis."""
 
 
@@ -23,13 +23,19 @@ def kind_of(row: dict) -> str:
     return tuned if row["name"].endswith("tuned") else calibrated if row["calibrated"] else plain
 
 
+def side_of(row: dict) -> int:
+    """Labels of calibrated schemes go to the left, so that the crowd at 4 bits has room."""
+    return -1 if row.get("calibrated") else 1
+
+
 def label_heights(rows: list[dict]) -> dict[str, float]:
     """From the bottom up, each label moves clear of those beside it."""
     heights: dict[str, float] = {}
     for row in sorted(rows, key=lambda row: row["kl"]):
-        near = [o["name"] for o in rows if abs(o["bits"] - row["bits"]) < 0.65]
+        beside = (other for other in rows if side_of(other) == side_of(row))
+        near = [other["name"] for other in beside if abs(other["bits"] - row["bits"]) < 0.65]
         below = [heights[name] * LINE_HEIGHT for name in near if name in heights]
-        heights[row["name"]] = max([row["kl"] / LINE_HEIGHT**2, *below] if below else [row["kl"]])
+        heights[row["name"]] = max([row["kl"], *below])
     return heights
 
 
@@ -52,15 +58,16 @@ def main() -> None:
             axes.annotate(
                 row["name"].removesuffix("-tuned"),
                 (row["bits"], row["kl"]),
-                (row["bits"] + 0.3, heights[row["name"]]),
+                (row["bits"] + 0.2 * side_of(row), heights[row["name"]]),
                 arrowprops={
                     "arrowstyle": "-",
                     "color": "#bbbbbb",
                     "linewidth": 0.5,
-                    "relpos": (0, 0.5),
+                    "relpos": (int(side_of(row) < 0), 0.5),
                 },
                 color=style["color"] if kind != "no calibration" else "#4a7099",
                 fontsize=7.5,
+                horizontalalignment="left" if side_of(row) > 0 else "right",
                 verticalalignment="center",
             )
     axes.set(xlabel="Bits a weight in the blocks, scales included", yscale="log", xlim=(3, 9.5))
