@@ -24,7 +24,7 @@ _DRIFT_SHARE = 0.5
 """How much of the earlier blocks' error is made up for. All of it would fit the sample's noise."""
 _BATCH_COLUMNS = 64
 _ROW_TURNS = 8
-"""Rows are rounded in this many turns. One at a time would gain little more."""
+"""Rows are rounded in this many turns. More gain a little, and each sweeps every column."""
 _ROW_DAMPING = 0.2
 
 _RoundRun = Callable[[slice, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
@@ -51,7 +51,7 @@ class Compensation:
     """The columns, from the largest input to the smallest."""
     spread: torch.Tensor
     """In that order, the upper triangular U for which UᵀU is the inverse of XᵀX."""
-    runs: Sequence[slice] = ()
+    runs: Sequence[slice]
     """Of the order. A run's errors reach the later runs all at once."""
 
     @classmethod
@@ -79,15 +79,13 @@ class Compensation:
 
     @classmethod
     def _in_runs(cls, gram: torch.Tensor, runs: Sequence[torch.Tensor]) -> "Compensation | None":
-        rising, ends = (
-            torch.cat(list(runs)).flip(0),
-            itertools.accumulate(map(len, runs), initial=0),
-        )
+        rising = torch.cat(list(runs)).flip(0)
         lower, failed = torch.linalg.cholesky_ex(gram[rising][:, rising])
         identity = torch.eye(len(gram), device=gram.device)
         spread = torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1)
         if failed or not spread.isfinite().all():
             return None
+        ends = itertools.accumulate(map(len, runs), initial=0)
         return cls(rising.flip(0), spread, [slice(*pair) for pair in itertools.pairwise(ends)])
 
     def corrected(self, weight: torch.Tensor, statistics: Statistics) -> torch.Tensor:
@@ -137,10 +135,8 @@ class Compensation:
             scale[place], zero[place] = grids.scale[best], grids.zero[best]
             return rounded[:, *best], errors[:, *best]
 
-        rounded, grid = (
-            self._rounded(weight, round_run, slabs),
-            Grid(scale, zero, fitter.largest_code),
-        )
+        rounded = self._rounded(weight, round_run, slabs)
+        grid = Grid(scale, zero, fitter.largest_code)
         return grouped_tensor(fitter.codes(rounded.T, grid).contiguous(), grid, fitter)
 
     def _rounded(
