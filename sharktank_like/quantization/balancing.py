@@ -53,10 +53,10 @@ def _awq_candidates(
 def _loss_by_gram(
     weight: torch.Tensor, factors: torch.Tensor, statistics: Statistics, scheme: Scheme
 ) -> float:
-    """The squared error of the output, from XᵀX: no token is run again."""
-    assert statistics.gram is not None
-    error = _rounded(weight * factors, scheme).div_(factors).sub_(weight)
-    return float((error @ statistics.gram).mul_(error).sum())
+    """The squared error of the output, from XᵀX or only its diagonal: no token is run again."""
+    error, gram = _rounded(weight * factors, scheme).div_(factors).sub_(weight), statistics.gram
+    weighted = error * statistics.squares if gram is None else error @ gram
+    return float(weighted.mul_(error).sum())
 
 
 def _smoothing_candidates(

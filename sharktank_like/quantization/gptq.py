@@ -185,12 +185,11 @@ class Compensation:
 
 
 def left_by_gptq(statistics: Statistics) -> Statistics:
-    """Those of inputs on which plain rounding costs what GPTQ's does on the real ones."""
+    """Those of unrelated channels, on which plain rounding costs what GPTQ's does on these."""
     if (compensation := Compensation.of(statistics)) is None:
         return statistics
     left = copy.copy(statistics)
-    left.squares = compensation.column_costs
-    left.gram = torch.diag(left.squares)
+    left.squares, left.gram = compensation.column_costs, None
     return left
 
 
