@@ -1,6 +1,7 @@
 """Quantize a model, and save it as one .irpa dataset or as a compressed-tensors folder."""
 
 import argparse
+from contextlib import ExitStack
 
 from sharktank_like.bundle.publishing import refuse_bundle_file
 from sharktank_like.bundle.quantize_options import QuantizeOptions
@@ -44,14 +45,15 @@ def run(args: argparse.Namespace) -> None:
     options, report = with_default_scheme(options, dataset), QuantizationReport()
     # Either way, an output that cannot be written is refused before a long calibration.
     if args.format == "irpa":
-        with replacing(output) as temporary:
+        with ExitStack() as job, replacing(output) as temporary:
             temporary.touch()
-            apply_scheme(dataset, options, report).save(temporary)
+            apply_scheme(dataset, options, report, job).save(temporary)
         quantized = load(output.absolute())
     else:
         compressed_folder.check_destination(args.output)
-        quantized = apply_scheme(dataset, options, report)
-        compressed_folder.write_compressed_tensors(quantized, args.output)
+        with ExitStack() as job:
+            quantized = apply_scheme(dataset, options, report, job)
+            compressed_folder.write_compressed_tensors(quantized, args.output)
     report.measure_weights(quantized.root_theta)
     record = {"dataset": args.output, "scheme": options.scheme, **report.to_json()}
     show(args, record, f"Wrote {args.output} with the scheme {options.scheme}: {report}")

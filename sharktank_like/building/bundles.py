@@ -3,6 +3,7 @@
 import platform
 import uuid
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -75,11 +76,11 @@ def build(
         is_gpu = resolve_target(export.target).backend != "cpu"
         export = replace(export, bs_decode=GPU_BATCH_SIZES if is_gpu else CPU_BATCH_SIZES)
 
-    with staged(output) as folder:
+    with ExitStack() as job, staged(output) as folder:
         steps = Steps(folder, earlier=output)
         dataset = load(source, lora=adapters)
         gate = QualityGate.of(dataset, quantization, quality)
-        model, origin, recipe = prepare(source, dataset, quantization, steps, adapters)
+        model, origin, recipe = prepare(source, dataset, quantization, steps, job, adapters)
         bundle = _export(steps, model, origin, export)
         require_room(folder, output)
         tokens = choose_prompt(bundle, prompt)
@@ -102,13 +103,13 @@ def export(
 ) -> Bundle:
     output = as_path(output, "the output")
     source, adapters = split_inputs(source, lora, output)
-    with staged(output) as folder:
+    with ExitStack() as job, staged(output) as folder:
         steps = Steps(folder)
         if shapes_only:
             model, origin = prepare_shapes(source, quantization, adapters)
         else:
             dataset = load(source, lora=adapters)
-            model, origin, recipe = prepare(source, dataset, quantization, steps, adapters)
+            model, origin, recipe = prepare(source, dataset, quantization, steps, job, adapters)
             if recipe is not None:
                 logger.info("%s", recipe)
         return finish(steps, _export(steps, model, origin, options), output)

@@ -1,6 +1,7 @@
 """Gets the model to export, and the record of where it came from."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ def prepare(
     dataset: Dataset,
     quantization: QuantizeOptions,
     steps: Steps,
+    job: ExitStack,
     adapters: Sequence[PathLike] = (),
 ) -> tuple[Model, Origin, BitsRecipe | None]:
     """Quantizes what `source` loaded as. A result that it cannot give again stays in the bundle."""
@@ -39,7 +41,7 @@ def prepare(
     path = steps.folder / bundle.DATASET
 
     def quantize() -> dict[str, Any]:
-        apply_scheme(dataset, quantization, report := QuantizationReport()).save(path)
+        apply_scheme(dataset, quantization, report := QuantizationReport(), job).save(path)
         recipe = report.recipe and records.to_json(report.recipe)
         return {"fingerprint": Dataset.load(path).fingerprint(), "recipe": recipe}
 

@@ -49,6 +49,10 @@ class Progress:
     def kept_json(self, name: str, work: Callable[[], T]) -> T:
         return self.kept(name, lambda: Dataset({name: work()}, Theta({}))).properties[name]
 
+    def discard(self) -> None:
+        if self.folder is not None:
+            shutil.rmtree(self.folder)
+
 
 @contextmanager
 def resumable(model: Model, options: QuantizeOptions) -> Iterator[Progress]:
@@ -69,8 +73,9 @@ def resumable(model: Model, options: QuantizeOptions) -> Iterator[Progress]:
         else:
             logger.info("Tuning keeps its progress in %s", folder)
         try:
-            yield Progress(folder)
-        except InputError:  # the same inputs would fail again
-            shutil.rmtree(folder)
+            yield (progress := Progress(folder))
+        except BaseException:
+            if folder.exists():
+                notice(f"tuning's progress stays in {folder}, for the next run to go on from")
             raise
-        shutil.rmtree(folder)
+        progress.discard()

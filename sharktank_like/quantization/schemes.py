@@ -1,6 +1,6 @@
 """`quantize`: applies a scheme to a model's linear layers."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from sharktank_like.quantization.samples import read_samples, with_fewer_samples
 from sharktank_like.quantization.selection import plan_schemes
 from sharktank_like.quantization.tuning import tune
 from sharktank_like.support.arguments import Lora, take_options
+from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
 from sharktank_like.types.dataset import SCHEME, Dataset
 from sharktank_like.types.tensors import PrimitiveTensor
@@ -47,14 +48,18 @@ def is_quantized(theta: Theta) -> bool:
 
 
 def apply_scheme(
-    dataset: Dataset, options: QuantizeOptions, report: QuantizationReport | None = None
+    dataset: Dataset,
+    options: QuantizeOptions,
+    report: QuantizationReport | None = None,
+    job: ExitStack | None = None,
 ) -> Dataset:
-    """Fills in `report`, if there is one."""
+    """Fills in `report`. Tuning's progress is kept until `job`, which saves the result, ends."""
     options, model = with_default_scheme(options, dataset), Model.of(dataset)
     plan, report = plan_schemes(model.decoder, options), report or QuantizationReport()
     model = replace(model, theta=cleared_for(plan, model.theta))
     if options.needs_calibration:
-        theta, options = _calibrated(model, options, report)
+        with ExitStack() as own_job:
+            theta, options = _calibrated(model, options, report, job or own_job)
     else:
         if options.calibration or options.calibration_samples or options.calibration_length:
             notice(f"the scheme {options.scheme} needs no calibration, so none is done")
@@ -68,14 +73,15 @@ def apply_scheme(
 
 
 def _calibrated(
-    model: Model, options: QuantizeOptions, report: QuantizationReport
+    model: Model, options: QuantizeOptions, report: QuantizationReport, job: ExitStack
 ) -> tuple[Theta, QuantizeOptions]:
     """Also returns the options with the recipe for `target_bits` in its place."""
     if options.tune or options.target_bits is not None:
         options = with_fewer_samples(options)
     if options.target_bits is not None:
         check_target(model, options)
-    with resumable(model, options) if options.tune else nullcontext(Progress()) as progress:
+    progress = job.enter_context(resumable(model, options)) if options.tune else Progress()
+    try:
         samples = progress.kept_json("samples", lambda: read_samples(model, options))
         if options.target_bits is not None:
             costs = progress.kept_json("costs", lambda: costs_at_4_bits(model, options, samples))
@@ -86,6 +92,9 @@ def _calibrated(
         if options.tune:
             return tune(model, calibration, report, progress), options
         return calibrate(model, calibration, report), options
+    except InputError:  # the same inputs would fail again
+        progress.discard()
+        raise
 
 
 def _applied_name(options: QuantizeOptions) -> str:

@@ -135,3 +135,32 @@ def test_after_a_kill_it_goes_on_to_the_same_bytes(
     assert "goes on from where an earlier run stopped" in caplog.text
     assert len(written) <= count + 3  # at most a part of one pass is done twice
     assert (resumed.fingerprint(), again.to_json()) == (whole.fingerprint(), report.to_json())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "step"),
+    [
+        (["quantize"], "types.dataset.Dataset.save"),
+        (
+            ["quantize", "--format=compressed-tensors"],
+            "checkpoints.writing.compressed_folder.find_config",
+        ),
+        (["build"], "building.bundles._export"),
+    ],
+)
+def test_a_failure_after_tuning_loses_none_of_it(
+    one_block, quick, command, arguments, step, monkeypatch, tmp_path, cache
+):
+    def fail(*_):
+        raise stl.InputError("the disk is full")
+
+    flags = ["--scheme=int8", "--tune", "--calibration-samples=8", "--calibration-length=8"]
+    with monkeypatch.context() as patch:
+        patch.setattr(f"sharktank_like.{step}", fail)
+        failed = command(*arguments, one_block, "-o", tmp_path / "out", *flags)
+    assert "the disk is full" in failed.err
+    assert f"progress stays in {cache}" in failed.err
+
+    monkeypatch.setattr(Progress, "keep", fail)
+    assert command("quantize", one_block, "-o", tmp_path / "again.irpa", *flags).status == 0
+    assert list(cache.iterdir()) == []
