@@ -82,19 +82,22 @@ class Model:
 
     def _probe(self, call: Call, count: int):
         name, program = f"probe_{call.entry}", self.session.program
-        probe = records.from_json(Probe, self.description["probes"][name], name)
-        ports, dtypes = probe.signature.arguments[:-1], [p.dtype for p in probe.signature.results]
-        transfers = Transfers(program.devices[0])
-        with program.in_use():
-            views = transfers.upload([getattr(call, p.name) for p in ports], ["int64"] * len(ports))
-            results = transfers.download(program.invoke(name, [*views, *self.caches]), dtypes)
+        transfers, first, taps = Transfers(program.devices[0]), call.tokens, {}
+        while name:
+            probe = records.from_json(Probe, self.description["probes"][name], name)
+            ports = probe.signature.arguments[:-1]
+            arrays = [first, *(getattr(call, port.name) for port in ports[1:])]
+            dtypes = [port.dtype for port in probe.signature.results]
+            with program.in_use():
+                views = transfers.upload(arrays, [port.dtype for port in ports])
+                results = transfers.download(program.invoke(name, [*views, *self.caches]), dtypes)
+            for step, (piece,) in probe.taps.items():
+                whole = results[piece.result].view(dtype_of(dtypes[piece.result]))
+                taps[step] = whole, piece.columns.span
+            name, first = probe.continued_by, results[0]
 
         def tap(step: str) -> np.ndarray:
-            (piece,) = probe.taps[step]
-            whole, span = (
-                results[piece.result].view(dtype_of(dtypes[piece.result])),
-                piece.columns.span,
-            )
+            whole, span = taps[step]
             return whole[0, :count, span.start : span.stop].astype(np.float32)
 
         return tap

@@ -106,6 +106,9 @@ class Probe:
 
     signature: Signature
     taps: dict[str, tuple[TapPiece, ...]]
+    continued_by: str | None = None
+    """A large model's comes in parts. Each takes the last one's first result as its first
+    argument, and updates the caches in place. Only the final one returns them."""
 
 
 @dataclass(frozen=True)

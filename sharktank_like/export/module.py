@@ -122,7 +122,11 @@ class ModuleBuilder:
         self._texts[entry.name], self.signatures[entry.name] = entry.finish(results, {})
 
     def add_probe(
-        self, entry: EntryPoint, results: Mapping[str, Buffer], taps: Sequence[Tapped]
+        self,
+        entry: EntryPoint,
+        results: Mapping[str, Buffer],
+        taps: Sequence[Tapped],
+        continued_by: str | None = None,
     ) -> None:
         numbers = {buffer: number for number, buffer in enumerate(results.values())}
         everything, pieces = dict(results), defaultdict(list)
@@ -136,7 +140,8 @@ class ModuleBuilder:
             pieces[tap.name].append(TapPiece(numbers[buffer], columns, tap.position))
         devices = {tap.symbol.buffer: tap.rank for tap in taps}
         self._texts[entry.name], signature = entry.finish(everything, devices)
-        self.probes[entry.name] = Probe(signature, {name: tuple(p) for name, p in pieces.items()})
+        by_name = {name: tuple(own) for name, own in pieces.items()}
+        self.probes[entry.name] = Probe(signature, by_name, continued_by)
 
     def write_mlir(self, path: Path, *, for_stand_ins: bool = False) -> dict[str, MachineCode]:
         """Compiles its Triton kernels, unless stand-ins are to take their place."""

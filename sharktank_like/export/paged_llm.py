@@ -30,6 +30,8 @@ from sharktank_like.types.theta import Theta
 
 MOST_INLINED_BLOCKS = 64
 """Counted once per rank. Up to here, inlining costs a few minutes of compiling at most."""
+MOST_PROBED_BYTES = 2**30
+"""Of weights in one part of a probe, whose intermediate results are all in memory at once."""
 
 
 @dataclass(frozen=True)
@@ -81,19 +83,26 @@ class StagePlan:
         blocks = self.ranks[0].decoder.blocks
         return any(blocks[index].layer_embedding for index in self.blocks)
 
+    def probe_parts(self) -> list[range]:
+        size = sum(rank.theta("blk", n).nbytes for rank in self.ranks for n in self.blocks)
+        length = max(1, len(self.blocks) * MOST_PROBED_BYTES // size)
+        return [self.blocks[n : n + length] for n in range(0, len(self.blocks), length)]
+
 
 def add_entries(module: ModuleBuilder, plan: StagePlan, *, with_probes: bool) -> None:
     options = plan.options
     entries = [] if options.skip_decode else [("decode", size) for size in options.bs_decode]
     if not options.skip_prefill:
         entries = [*(("prefill", size) for size in options.bs_prefill), *entries, ("score", 1)]
+    probe_parts = plan.probe_parts() if with_probes else []
     for kind, size in entries:
-        for is_probe in (False, True) if with_probes else (False,):
-            writer = _EntryWriter(module, plan, kind, size, is_probe)
-            writer.write()
-            if writer.entry.hides_sizes and module.library.functions:
-                # It turned out to have torch code, which takes a size from the tensor's type.
-                _EntryWriter(module, plan, kind, size, is_probe).write()
+        writer = _EntryWriter(module, plan, kind, size)
+        writer.write()
+        if writer.entry.hides_sizes and module.library.functions:
+            # It turned out to have torch code, which takes a size from the tensor's type.
+            _EntryWriter(module, plan, kind, size).write()
+        for blocks in probe_parts:
+            _EntryWriter(module, plan, kind, size, probed=blocks).write()
     driver = gpu_driver_of(module.library.target.name)
     if plan.has_head and options.top_k is None:
         width = sum(rank.decoder.vocabulary_size for rank in plan.ranks)
@@ -128,15 +137,23 @@ class _EntryWriter:
     """Arguments arrive on the first rank, and results leave from it. Each has its own cache."""
 
     def __init__(
-        self, module: ModuleBuilder, plan: StagePlan, kind: str, size: int, is_probe: bool
+        self,
+        module: ModuleBuilder,
+        plan: StagePlan,
+        kind: str,
+        size: int,
+        probed: range | None = None,
     ) -> None:
+        """With `probed`, it writes the part of the entry's probe that has those blocks."""
         self.module, self.plan, self.kind = module, plan, kind
+        self.name, self.blocks = f"{kind}_bs{size}", probed or plan.blocks
+        is_probe = probed is not None
         self.ranks = range(len(plan.ranks))
         self.is_for_cpu = module.library.target.backend == "cpu"
         self.is_cpu_decode = self.is_for_cpu and kind == "decode"
         is_one_list = self.is_cpu_decode and not is_probe  # of commands, which is recorded once
         self.entry = EntryPoint(
-            f"{'probe_' * is_probe}{kind}_bs{size}",
+            self._probe_from(self.blocks.start) if is_probe else self.name,
             module.library,
             is_probe=is_probe,
             on_one_queue=is_one_list and len(plan.ranks) > 1,
@@ -164,17 +181,23 @@ class _EntryWriter:
         }
 
     def write(self) -> None:
-        plan = self.plan
+        plan, blocks = self.plan, self.blocks
         xs = [arguments[self.first] for arguments in self.arguments]
         embedded: list[Symbol] = []
-        if plan.blocks.start == 0 or plan.rereads_tokens:
+        if blocks.start == 0 or plan.rereads_tokens:
             tokens = [arguments["tokens"] for arguments in self.arguments]
             embedded = self._call("embed", None, self._embed, self._inputs(tokens))
-        xs = xs if plan.blocks.start else embedded
-        for index in plan.blocks:
+        xs = xs if blocks.start else embedded
+        for index in blocks:
             xs = self._block(index, xs, embedded)
-        results = self._head(xs) if plan.has_head else {"hidden": self.entry.compact(xs[0]).buffer}
-        if self.entry.is_probe:
+        is_final = blocks.stop == plan.blocks.stop
+        if is_final and plan.has_head:
+            results = self._head(xs)
+        else:
+            results = {"hidden": self.entry.compact(xs[0]).buffer}
+        if not self.entry.is_probe:
+            self.module.add_entry(self.entry, results)
+        elif is_final:
             caches = {
                 cache.piece.name: self.caches[rank][cache.piece.pool].buffer
                 for rank in self.ranks
@@ -182,7 +205,10 @@ class _EntryWriter:
             }
             self.module.add_probe(self.entry, results | caches, self.taps)
         else:
-            self.module.add_entry(self.entry, results)
+            self.module.add_probe(self.entry, results, self.taps, self._probe_from(blocks.stop))
+
+    def _probe_from(self, block: int) -> str:
+        return f"probe_{self.name}" + (f"_from{block}" if block > self.plan.blocks.start else "")
 
     def _ports(self, size: int) -> list[Port]:
         plan, decode = self.plan, self.kind == "decode"
@@ -192,13 +218,13 @@ class _EntryWriter:
         order = ("seq_lens", "start_positions") if decode else ("start_positions", "seq_lens")
         tokens = Port("tokens", "int64", rows)
         return [
-            hidden if plan.blocks.start else tokens,
+            hidden if self.blocks.start else tokens,
             *(Port(name, "int64", (size,)) for name in order),
             *(
                 Port(TABLES[p], "int64", (size, 1 if p == STATE else "B"))
                 for p in plan.pages().pools
             ),
-            *([tokens] if plan.blocks.start and plan.rereads_tokens else []),
+            *([tokens] if self.blocks.start and plan.rereads_tokens else []),
         ]
 
     def _cache_arguments(self, rank: int) -> dict[Pool, Symbol]:

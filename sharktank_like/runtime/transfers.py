@@ -56,9 +56,12 @@ class Transfers:
         ]
 
     def download(self, views: Sequence[Any], dtypes: Sequence[str]) -> list[Array]:
+        return [array.copy() for array in self.mapped(views, dtypes)]
+
+    def mapped(self, views: Sequence[Any], dtypes: Sequence[str]) -> list[Array]:
         """By hand, as `DeviceArray.to_host` knows no bfloat16, and fails on Vulkan's alignment."""
         return [
-            buffer.map().asarray(view.shape, np.dtype(TYPES[dtype][1])).copy()
+            buffer.map().asarray(view.shape, np.dtype(TYPES[dtype][1]))
             for buffer, view, dtype in zip(self._mappable(views), views, dtypes, strict=True)
         ]
 

@@ -5,7 +5,6 @@ import itertools
 from sharktank_like.models.decoder import Model
 from sharktank_like.sharding.cuts import balanced_cuts
 from sharktank_like.support.errors import InputError
-from sharktank_like.types.theta import Theta
 
 
 def split_blocks(model: Model, count: int) -> list[range]:
@@ -23,15 +22,9 @@ def split_blocks(model: Model, count: int) -> list[range]:
         raise InputError(
             f"--pipeline-parallelism-size {count} is more than the {block_count} blocks"
         )
-    sizes = [_nbytes(theta("blk", index)) for index in range(block_count)]
-    sizes[0] += sum(
-        _nbytes(theta(node)) for node in ("token_embd", "position_embd") if node in theta
-    )
-    sizes[-1] += _nbytes(theta("output" if "output.weight" in theta else "token_embd"))
+    sizes = [theta("blk", index).nbytes for index in range(block_count)]
+    sizes[0] += sum(theta(node).nbytes for node in ("token_embd", "position_embd") if node in theta)
+    sizes[-1] += theta("output" if "output.weight" in theta else "token_embd").nbytes
     ends = [*starts, block_count]
     cuts = balanced_cuts([sum(sizes[a:b]) for a, b in itertools.pairwise(ends)], count)
     return [range(ends[cut.start], ends[cut.stop]) for cut in cuts]
-
-
-def _nbytes(theta: Theta) -> int:
-    return sum(leaf.nbytes for leaf in theta.flatten().values())

@@ -93,7 +93,7 @@ class Dataset:
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.nbytes for leaf in self.root_theta.flatten().values())
+        return self.root_theta.nbytes
 
     def __repr__(self) -> str:
         return f"Dataset with the properties {list(self.properties)}\n{self.root_theta}"

@@ -69,6 +69,10 @@ class Theta:
         """Every leaf, by its dotted name below this node."""
         return {name: leaf.named(self._prefix + name) for name, leaf in _walk(self._tree)}
 
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.flatten().values())
+
     def transform(self, *transforms: Transform) -> "Theta":
         """A new tree, with each function applied to every leaf in turn.
 

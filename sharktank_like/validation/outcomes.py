@@ -48,14 +48,29 @@ class _StageRun:
         self, call: Call, probed: torch.Tensor, shipped: torch.Tensor, observation: Observation
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """From the first argument of the probe and of the shipped entry, to their results."""
-        signature, probe = self.stage.entries[call.entry], self.probes[f"probe_{call.entry}"]
-        first = signature.arguments[0].name
-        rest = {name: torch.from_numpy(x) for name, x in call.arguments.items()} | self.caches
-        observed = self.runner.run(f"probe_{call.entry}", probe.signature, rest | {first: probed})
-        results = self.runner.run(call.entry, signature, rest | {first: shipped})
+        signature = self.stage.entries[call.entry]
+        given = {name: torch.from_numpy(x) for name, x in call.arguments.items()}
+        arguments = given | self.caches | {signature.arguments[0].name: shipped}
+        results = self.runner.run(call.entry, signature, arguments)
+        probed = self._probe(f"probe_{call.entry}", probed, given, observation)
+        return probed, [result.load() for result in results.values()]
+
+    def _probe(
+        self, name: str, x: torch.Tensor, given: dict[str, torch.Tensor], observation: Observation
+    ) -> torch.Tensor:
+        arguments = given | self.runner.keep(self.caches)
+        while True:
+            probe = self.probes[name]
+            first, signature = probe.signature.arguments[0].name, probe.signature
+            observed = self.runner.run(name, signature, arguments | {first: x})
+            x = observed[signature.results[0].name].load()
+            if probe.continued_by is None:
+                break
+            observation.add(probe, observed, [])
+            name = probe.continued_by
         observation.add(probe, observed, [cache.piece for _, cache in self.stage.caches])
         self.caches = {name: observed[name].load() for name in self.caches}
-        return observed[signature.results[0].name].load(), [r.load() for r in results.values()]
+        return x
 
     def best_of(self, call: Call, logits: torch.Tensor) -> list[torch.Tensor] | None:
         entry = final_entry(self.stage, call, best_only=call.kind != "score")

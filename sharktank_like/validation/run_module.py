@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ from sharktank_like.runtime.transfers import TYPES, Array, Transfers
 from sharktank_like.support import irpa
 from sharktank_like.support.errors import InputError
 from sharktank_like.support.reporting import notice
-from sharktank_like.types.dtypes import parse_dtype
+from sharktank_like.types.dtypes import dtype_name, parse_dtype
 from sharktank_like.types.planes import Plane, raw_bytes
 
 
@@ -32,6 +33,10 @@ class ModuleRunner:
     """By scope: one per device."""
     devices: Devices
     scratch: Path
+
+    def keep(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """The tool keeps nothing from one call to the next."""
+        return dict(tensors)
 
     def run(
         self, entry: str, signature: Signature, arguments: Mapping[str, torch.Tensor]
@@ -91,22 +96,31 @@ class ProgramRunner:
     """By name, of the arguments that are not on the first device."""
     scratch: Path
 
+    def keep(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """Arguments that stay on their device, so that a call sees what the last one wrote."""
+        with self.program.in_use():
+            return {name: self._on_device(name, tensor) for name, tensor in tensors.items()}
+
     def run(
-        self, entry: str, signature: Signature, arguments: Mapping[str, torch.Tensor]
+        self, entry: str, signature: Signature, arguments: Mapping[str, Any]
     ) -> dict[str, Plane]:
-        views, transfers = [], [Transfers(device) for device in self.program.devices]
+        transfers = Transfers(self.program.devices[0])
         folder, planes = Path(tempfile.mkdtemp(dir=self.scratch)), {}
         with self.program.in_use():
-            for port in signature.arguments:
-                tensor = arguments[port.name]
-                array: Array = raw_bytes(tensor).view(TYPES[port.dtype][1]).reshape(tensor.shape)
-                views += transfers[self.ranks.get(port.name, 0)].upload([array], [port.dtype])
+            views = [self._on_device(p.name, arguments[p.name]) for p in signature.arguments]
             results = self.program.invoke(entry, views)
             for number, (port, view) in enumerate(zip(signature.results, results, strict=True)):
-                (array,) = transfers[0].download([view], [port.dtype])
+                (array,) = transfers.mapped([view], [port.dtype])
                 array.tofile(path := folder / f"{number}.bin")
                 planes[port.name] = _in_file(path, port, array.shape)
         return planes
+
+    def _on_device(self, name: str, given: Any) -> Any:
+        if not isinstance(given, torch.Tensor):
+            return given
+        dtype, device = dtype_name(given.dtype), self.program.devices[self.ranks.get(name, 0)]
+        array: Array = raw_bytes(given).view(TYPES[dtype][1]).reshape(given.shape)
+        return Transfers(device).upload([array], [dtype])[0]
 
 
 def _result(path: Path, port: Port, sizes: Mapping[int | str, int]) -> Plane:

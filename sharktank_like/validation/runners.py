@@ -45,7 +45,8 @@ class Runners:
         for stage in manifest.stages:
             bundle.require_files(stage)
         size = sum((bundle.folder / d.archive).stat().st_size for d in manifest.devices)
-        is_large = size > MOST_BYTES_FOR_THE_TOOL
+        probes = (probe for stage in bundle.probes().values() for probe in stage.values())
+        is_large = size > MOST_BYTES_FOR_THE_TOOL or any(probe.continued_by for probe in probes)
         if is_large:
             self.caveats.append("For its size, it ran in this process, not in iree-run-module.")
         needs_us = self.stand_in.interprets or self._devices[0].spans_cuda_gpus

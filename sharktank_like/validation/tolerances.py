@@ -23,7 +23,7 @@ def worst_error(got: torch.Tensor, reference: torch.Tensor) -> float:
 
 def unwritten_cache(shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
     """NaN, or a code that is never stored, shows up any stray read or write."""
-    return torch.full(shape, math.nan if dtype.is_floating_point else -128.0).to(dtype)
+    return torch.tensor(math.nan if dtype.is_floating_point else -128.0).to(dtype).repeat(shape)
 
 
 def cache_error(got: torch.Tensor, reference: torch.Tensor) -> float:

@@ -11,6 +11,7 @@ from sharktank_like.bundle.folder import Bundle
 from sharktank_like.export.compiler import compile_bundle
 from sharktank_like.ops.kernels.cpu import positions as kernels
 from tests.helpers.common import compiled, edited_copy, exported, random_tokens, validate
+from tests.helpers.families import write_with_model
 
 
 @pytest.fixture(params=["fp8", "none"])
@@ -37,6 +38,46 @@ def test_a_large_bundle_gets_the_same_checks_in_this_process(fp8_bundle, monkeyp
     monkeypatch.delattr("sharktank_like.validation.runners.ModuleRunner")
     report = validate(fp8_bundle)
     assert report.checks == expected and "not in iree-run-module" in str(report)
+
+
+def test_a_large_model_is_probed_in_parts_with_the_same_checks(
+    fp8_bundle, llama, tmp_path, monkeypatch
+):
+    block = stl.quantize(llama, "fp8").root_theta("blk", 0).nbytes
+    monkeypatch.setattr("sharktank_like.export.paged_llm.MOST_PROBED_BYTES", 2 * block)
+    in_parts = compiled(llama, tmp_path, "fp8")
+    (probes,) = Bundle(in_parts).probes().values()
+    first = probes["probe_prefill_bs1"]
+    blocks = [
+        {name.split(".")[1] for name in probe.taps if name.startswith("blk.")}
+        for probe in (first, probes[first.continued_by])
+    ]
+    assert blocks == [{"0", "1"}, {"2"}]
+    assert "cache" not in [port.name for port in first.signature.results]
+    assert validate(in_parts).checks == validate(fp8_bundle).checks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        ("qwen3_5", {}, {}),
+        ("gemma4_text", {}, {"window_cache": True}),
+        ("gemma2", {}, {"tensor_parallelism_size": 2}),
+        ("gemma2", {"num_hidden_layers": 4}, {"pipeline_parallelism_size": 2}),
+        ("gemma2", {}, {"tensor_parallelism_size": 2, "outlined": True}),
+        ("gemma2", {}, {"target": "h100"}),
+    ],
+)
+def test_a_probe_of_one_block_at_a_time_passes(family, changes, options, tmp_path, monkeypatch):
+    monkeypatch.setattr("sharktank_like.export.paged_llm.MOST_PROBED_BYTES", 1)
+    if options.pop("outlined", False):
+        monkeypatch.setattr("sharktank_like.export.paged_llm.MOST_INLINED_BLOCKS", 0)
+    config = write_with_model(family, tmp_path / "in", **changes).config.get_text_config()
+    report = validate(compiled(tmp_path / "in", tmp_path / "out", **options))
+    assert report.passed, report
+    blocks = {check.stage for check in report.checks if check.stage.startswith("blk.")}
+    assert len(blocks) == config.num_hidden_layers
 
 
 def weight_off_by_5_percent(state):
