@@ -9,6 +9,9 @@ from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Buffer, Library, Symbol
 from sharktank_like.types.dtypes import dtype_name, parse_dtype
 
+_SIDE_BY_SIDE = ', stream.partitioning = #stream.partitioning_config<"max-concurrency">'
+"""By default IREE saves memory, and puts a barrier between one rank's dispatch and the next's."""
+
 
 class EntryPoint(FencedTrace):
     """Comes out twice: as `name$async`, which takes two fences, and as `name`, which waits.
@@ -107,7 +110,8 @@ class EntryPoint(FencedTrace):
             f"util.func public @{self.name}$async({declared}, %wait: {FENCE}, "
             f"%signal: {FENCE}) -> ({result_types}) attributes {{iree.abi.stub, "
             'iree.abi.model = "coarse-fences", inlining_policy = #util.inline.never, '
-            'iree.reflection = {iree.abi.model = "coarse-fences"}}',
+            'iree.reflection = {iree.abi.model = "coarse-fences"}'
+            f"{_SIDE_BY_SIDE if self.on_one_queue else ''}}}",
             [*self.lines, return_views],
         )
         caller = FencedTrace(self.library)

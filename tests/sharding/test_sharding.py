@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import sharktank_like as stl
+from sharktank_like.export.compiler import run_compiler
 from sharktank_like.models.decoder import Model
 from sharktank_like.sharding.ranks import split_model
 from sharktank_like.sharding.stages import split_blocks
@@ -137,6 +138,16 @@ def test_too_many_devices_are_refused(llama, tmp_path, command, flag, message):
     outcome = command("export", llama, "-o", tmp_path / "out", flag)
     assert outcome.status == 2
     assert message in outcome.err
+
+
+def test_in_decode_no_barrier_lies_between_one_rank_and_the_next(llama, tmp_path):
+    bundle = exported(llama, tmp_path, tensor_parallelism_size=2, skip_prefill=True)
+    flags = ["--compile-to=stream", *bundle.manifest.target_flags]
+    functions = run_compiler(bundle.folder / "model.mlir", *flags).stdout.split("util.func")
+    (decode,) = (f for f in functions if f.startswith(" public @decode_bs1$async"))
+    waves = re.findall(r"^( +)stream.cmd.concurrent \{$(.*?)^\1\}", decode, re.M | re.S)
+    with_products = [wave for _, wave in waves if "stream.cmd.dispatch @norm_to_linear" in wave]
+    assert {wave.count("stream.cmd.dispatch") for wave in with_products} == {2}
 
 
 @pytest.mark.parametrize(("size", "per_all_reduce"), [(2, 2), (4, 8), (6, 12)])
