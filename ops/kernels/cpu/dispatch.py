@@ -26,6 +26,8 @@ class CpuDispatch(Executable):
         super().__init__(trace)
         self.lanes, self.most_rows = register_tile(trace.target)
         self.phases: list[Phase] = []
+        self.run_length = 1
+        """How many neighbouring workgroups one core takes in a row. Phases see to that anyway."""
         self._memrefs: dict[Buffer, str] = {}
         self._results = Results(trace)
         self._stack_tops: list[int] = []
@@ -50,8 +52,12 @@ class CpuDispatch(Executable):
             stack = f"memref<{max(self._stack_tops)}xi8>"
             self.prologue.append(f"%stack = memref.alloca() alignment = {CACHE_LINE} : {stack}")
             self.prologue += [view.format(stack) for view in self._stack_views]
-        if len(self.phases) == 1:
+        if len(self.phases) == 1 and self.run_length == 1:
             self.prologue.append(f"{self.workgroup} = stream.dispatch.workgroup.id[0] : index")
+        elif len(self.phases) == 1:
+            self.lines, (phase,) = [], self.phases
+            first = self.op("stream.dispatch.workgroup.id[0] : index", "index") * self.run_length
+            phase.run(self, first, (first + self.run_length).at_most(self.size(phase.workgroups)))
         else:
             self.lines, self.names = [], [self.names[0], "to", self.names[-1]]
             pause = "pause" if "sse2" in self.trace.target.features else ""
@@ -62,7 +68,11 @@ class CpuDispatch(Executable):
 
     def workload(self) -> list[str]:
         first, *others = self.phases
-        count = max(phase.shares for phase in self.phases) if others else first.workgroups
+        count = first.workgroups
+        if others:
+            count = max(phase.shares for phase in self.phases)
+        elif self.run_length > 1:
+            count = (count + (self.run_length - 1)) // self.run_length
         return [self.trace.index(count).name]
 
     def count_workgroups(self, workload: list[str]) -> list[str]:

@@ -4,7 +4,7 @@ from sharktank_like import ops
 from sharktank_like.ops.emit.mlir import Size, Value
 from sharktank_like.ops.emit.tracing import Symbol, Trace
 from sharktank_like.ops.kernels.cpu.dispatch import CpuDispatch, per_row
-from sharktank_like.ops.kernels.cpu.memory import Memory
+from sharktank_like.ops.kernels.cpu.memory import CACHE_LINE, Memory
 from sharktank_like.ops.kernels.shared.attention import to_cache
 from sharktank_like.ops.paging import KEYS, VALUES, Batch, LayerCache
 
@@ -60,6 +60,8 @@ def head_in_page(
 def cache_write(trace: Trace, k: Symbol, v: Symbol, cache: LayerCache, batch: Batch) -> None:
     shape = cache.geometry
     with per_row(trace, "cache_write", k) as (code, row):
+        if k.fixed_rows is None:  # neighbouring tokens' keys share cache lines
+            code.run_length = CACHE_LINE // cache.pages.dtype.itemsize
         sequence, position = locate(code, batch, k, row)
         with code.when(position < sequence.length):
             page, slot = sequence.page(cache, position), position % shape.stride

@@ -41,6 +41,11 @@ class Phase:
     def first_of(self, share: Value) -> Value:
         return share * self.workgroups // self.shares
 
+    def run(self, code: Code, start: Value, stop: Value) -> None:
+        for workgroup in code.range(start, stop):
+            code.lines.append(f"{self.workgroup} = arith.addi {workgroup}, %zero : index")
+            code.lines += self.lines
+
 
 class Results:
     """What the phases of a dispatch define, in one tensor. Bindings are few, and slow to record."""
@@ -105,9 +110,7 @@ def _take_shares(code: Code, phase: Phase, counters: Memory, place: int, home: V
         claimed = counters.update("ori", place, bit)
         is_ours, share = (claimed & bit).equals(0), last.to("index")
         with code.when(is_ours):
-            for workgroup in code.range(phase.first_of(share), phase.first_of(share + 1)):
-                code.lines.append(f"{phase.workgroup} = arith.addi {workgroup}, %zero : index")
-                code.lines += phase.lines
+            phase.run(code, phase.first_of(share), phase.first_of(share + 1))
         done.set(is_ours.select(done + 1, done))
         free.set(every - (claimed | bit))
         again.set(free.differs_from(0))
