@@ -13,9 +13,12 @@ from sharktank_like.quantization.schemes import is_quantized, with_default_schem
 from sharktank_like.runtime.calls import Engine
 from sharktank_like.runtime.devices import Placement
 from sharktank_like.runtime.eager import EagerEngine
+from sharktank_like.runtime.generation import generate
 from sharktank_like.runtime.llm import open_bundle
 from sharktank_like.runtime.perplexity import DEFAULT_WINDOW, score_windows
 from sharktank_like.runtime.perplexity_result import Perplexity, as_max_kl
+from sharktank_like.runtime.request import Request
+from sharktank_like.runtime.sampling import Sampling
 from sharktank_like.support import records
 from sharktank_like.support.arguments import as_path
 from sharktank_like.support.errors import InputError
@@ -24,7 +27,7 @@ from sharktank_like.support.reporting import notice
 from sharktank_like.types.dataset import Dataset
 
 _MOST_WINDOWS = 8
-_OWN_SAMPLES, _OWN_LENGTH, _OWN_SEED = 4, 32, 2
+_OWN_TOKENS, _OWN_SEED, _EAGER_SAMPLES = 128, 2, 4
 _TEXT = """\
 Rivers rarely run straight for long. Water on the outside of a bend moves faster and wears the \
 bank away, while slower water on the inside drops its sand, so each bend grows until a flood cuts \
@@ -112,7 +115,8 @@ class QualityGate:
         def work() -> dict[str, Any]:
             is_compiled = not placement.obstacle(manifest) and not manifest.options.skip_prefill
             ours = open_bundle(bundle, placement) if is_compiled else eager(model.to_dataset())
-            windows = self._windows(min(DEFAULT_WINDOW, manifest.max_seq_len))
+            writer = ours if is_compiled and not manifest.options.skip_decode else None
+            windows = self._windows(min(DEFAULT_WINDOW, manifest.max_seq_len), writer)
             return records.to_json(score_windows([ours, eager(self.source)], windows))
 
         manifest = bundle.manifest
@@ -120,12 +124,17 @@ class QualityGate:
         found = records.from_json(Perplexity, steps.run("Measuring quality", inputs, work), STEPS)
         return replace(found, max_kl=self.max_kl)
 
-    def _windows(self, size: int) -> list[list[int]]:
-        if self.tokens is None:
-            length = min(size, _OWN_LENGTH)
-            return write_samples(Model.of(self.source), _OWN_SAMPLES, length, _OWN_SEED)
-        starts = range(0, len(self.tokens), size)[:_MOST_WINDOWS]
-        return [self.tokens[start : start + size] for start in starts]
+    def _windows(self, size: int, writer: Engine | None) -> list[list[int]]:
+        """Writing reads all weights for each token, so a compiled module does it where it can."""
+        if self.tokens is not None:
+            starts = range(0, len(self.tokens), size)[:_MOST_WINDOWS]
+            return [self.tokens[start : start + size] for start in starts]
+        if writer is None:
+            length = min(size, _OWN_TOKENS // _EAGER_SAMPLES)
+            return write_samples(Model.of(self.source), _EAGER_SAMPLES, length, _OWN_SEED)
+        sample = Request([0], min(size, _OWN_TOKENS) - 1, Sampling(temperature=1.0, seed=_OWN_SEED))
+        list(generate(writer, [sample]))
+        return [sample.tokens]
 
 
 def _tokens_of(model: Model, file: Path | None) -> list[int] | None:

@@ -70,7 +70,8 @@ def test_the_steps_one_by_one(llama, tmp_path, command):
     assert (bundle / "model.vmfb").read_bytes() == module
 
 
-def test_build_needs_no_tokenizer(tmp_path, command):
+def test_build_needs_no_tokenizer(tmp_path, command, monkeypatch):
+    monkeypatch.delattr("sharktank_like.building.quality.write_samples")  # too slow at real sizes
     source = write_llama(tmp_path / "m", num_hidden_layers=1)
     built = command("build", source, "-o", tmp_path / "out", "--json")
     record = json.loads(built.out)
@@ -78,6 +79,12 @@ def test_build_needs_no_tokenizer(tmp_path, command):
     assert record["sample"]["completion"] == stl.LLM(tmp_path / "out").generate(
         [0], max_new_tokens=32
     )
+    writing = {"max_new_tokens": 127, "temperature": 1.0, "seed": 2, "ignore_eos": True}
+    sample = [0, *stl.LLM(tmp_path / "out").generate([0], **writing)]
+    exact = reference_logits(source, sample).log_softmax(-1)
+    got = stl.LLM(tmp_path / "out").logits(sample).log_softmax(-1)
+    kl = float((exact.exp() * (exact - got)).sum(-1).mean())
+    assert record["quality"]["kl_divergence"] == pytest.approx(kl, rel=1e-2)
     assert "Compiling" in built.err
     assert "has no tokenizer" in command("generate", tmp_path / "out", "--prompt", "Hi").err
 
