@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.speed import chart, limits, models
+from benchmarks.speed.models import KINDS
 from benchmarks.speed.runners import (
     Ours,
     Transformers,
@@ -24,7 +25,6 @@ from benchmarks.speed.runners import (
     timed,
 )
 
-KINDS = ("bf16", "f16", "fp8", "Q8_0", "Q4_0", "Q4_K_M")
 WORK = {
     Work("Decode", 32, 32): KINDS,
     Work("Prefill of 128", 128): KINDS,

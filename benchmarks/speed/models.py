@@ -16,6 +16,7 @@ from sharktank_like.export.compiler import compile_bundle
 from sharktank_like.support.outputs import replacing
 
 MODELS = ("SmolLM2-135M", "TinyLlama-1.1B")
+KINDS = ("bf16", "f16", "fp8", "Q8_0", "Q4_0", "Q4_K_M")
 _TINYLLAMA = {
     "vocab_size": 32000,
     "hidden_size": 2048,
