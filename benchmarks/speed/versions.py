@@ -7,6 +7,7 @@ import argparse
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from statistics import median
 
@@ -25,11 +26,10 @@ def run(checkout: Path, *arguments: object) -> str:
 
 
 def build(checkout: Path, source: Path, kind: str, bundle: Path) -> None:
-    if not (bundle / "model.vmfb").exists():
-        scheme = ["fp8", "--quantize-head"] if kind == "fp8" else ["none"]
-        sizes = ["--bs-decode", 1, "--max-seq-len", CONTEXT]
-        run(checkout, "export", source, "-o", bundle, "--scheme", *scheme, *sizes)
-        run(checkout, "compile", bundle)
+    scheme = ["fp8", "--quantize-head"] if kind == "fp8" else ["none"]
+    sizes = ["--bs-decode", 1, "--max-seq-len", CONTEXT]
+    run(checkout, "export", source, "-o", bundle, "--scheme", *scheme, *sizes)
+    run(checkout, "compile", bundle)
 
 
 def measure(checkout: Path, bundle: Path, threads: int) -> dict[str, float]:
@@ -39,7 +39,7 @@ def measure(checkout: Path, bundle: Path, threads: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="keeps the models and the bundles")
+    parser.add_argument("folder", type=Path, help="keeps the models")
     parser.add_argument("checkout", type=Path, help="the other version's source")
     parser.add_argument("--model", choices=models.MODELS, default=models.MODELS[0])
     parser.add_argument("--kinds", nargs="+", choices=models.KINDS, default=models.KINDS)
@@ -53,14 +53,15 @@ def main() -> None:
     print(f"| Weights | Decode | Prefill of {PROMPT_TOKENS} |\n|---|---|---|")
     for kind in args.kinds:
         source = models.gguf_file(args.folder, args.model, kind).resolve()
-        ours = source.with_name(f"{args.model}-{kind}-here")
-        theirs = source.with_name(f"{args.model}-{kind}-at-{args.checkout.resolve().name}")
-        build(HERE, source, kind, ours)
-        build(args.checkout, source, kind, theirs)
-        pairs = [
-            (measure(HERE, ours, args.threads), measure(args.checkout, theirs, args.threads))
-            for _ in range(args.pairs)
-        ]
+        # A kept bundle would hide a later change to either version.
+        with tempfile.TemporaryDirectory() as scratch:
+            ours, theirs = Path(scratch, "ours"), Path(scratch, "theirs")
+            build(HERE, source, kind, ours)
+            build(args.checkout, source, kind, theirs)
+            pairs = [
+                (measure(HERE, ours, args.threads), measure(args.checkout, theirs, args.threads))
+                for _ in range(args.pairs)
+            ]
         decode, prefill = (
             median(own[speed] / other[speed] for own, other in pairs)
             for speed in ("decode_tokens_per_second", "prefill_tokens_per_second")
